@@ -1,0 +1,146 @@
+"""What a physics engine must provide to run under `TorchEnv`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import mujoco
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from unilab.errors import ConfigError
+
+MAX_STATE = 1e6
+"""A position or velocity this large has diverged, even though it is finite."""
+
+WRITABLE_FIELDS = ("qpos", "qvel", "act", "xfrc_applied", "qfrc_applied", "mocap_pos", "mocap_quat")
+STATE_FIELDS = (*WRITABLE_FIELDS, "ctrl", "time")
+KINEMATIC_FIELDS = (
+    *("xpos", "xquat", "xipos", "xiquat", "xanchor", "xaxis", "geom_xpos", "geom_xquat", "site_xpos", "site_xquat"),
+    *("subtree_com", "cinert", "cdof", "cvel", "ten_length"),
+)
+DYNAMIC_FIELDS = ("actuator_length", "actuator_velocity", "ten_velocity", "qfrc_bias", "qfrc_passive")
+FORCE_FIELDS = ("actuator_force", "qfrc_actuator", "qfrc_constraint", "qacc")
+"""These, like force and contact sensors, hold the last substep's values, and zero after a reset."""
+FIELDS = (*STATE_FIELDS, *KINEMATIC_FIELDS, *DYNAMIC_FIELDS, *FORCE_FIELDS, "sensordata")
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a backend can do. The env refuses, when it is built, any setting that needs more."""
+
+    on_host: bool = True
+    """Fields live in host memory, so the env may branch on them. If False, it never reads them and can use graphs."""
+
+    params: bool = False
+    """`write_param` works, so model fields can be randomised."""
+
+
+class Backend(ABC):
+    """`num_envs` simulations of one model. `unilab.testing.check_backend` tests an implementation.
+
+    A mask is a bool tensor of shape (num_envs,). Every tensor handed out keeps its address for the backend's life.
+    `write` and `write_param` may run inside a captured torch graph, so off the host they use torch operations only.
+
+    Attributes:
+        device: Where fields live, and so where the task runs.
+        diverged: Mask of the envs whose physics blew up since their last `reset`.
+        overflow: Mask of the envs that lost contacts or constraints since their last `reset`.
+        demand: int32 (k,) peak figures for `explain_overflow`.
+    """
+
+    capabilities = Capabilities()
+
+    def __init__(self, model: mujoco.MjModel, num_envs: int, device: torch.device) -> None:
+        self.model, self.num_envs, self.device = model, num_envs, device
+        self.diverged = torch.zeros(num_envs, dtype=torch.bool, device=device)
+        self.overflow = torch.zeros(num_envs, dtype=torch.bool, device=device)
+        self.demand = torch.zeros(0, dtype=torch.int32, device=device)
+
+    @abstractmethod
+    def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
+        """Hold `ctrl`, (num_envs, nu), for `nsteps` physics steps, then refresh every env.
+
+        Non-finite controls act as zeros. An env that blows up is flagged in `diverged` and put back in the model's
+        initial state, so fields are always finite afterwards.
+        """
+
+    @abstractmethod
+    def reset(self, mask: Tensor) -> None:
+        """Restore the model's initial state and clear both flags. Derived fields follow at `refresh`."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Bring poses, velocities and their sensors up to date with every `write` and `reset`."""
+
+    @abstractmethod
+    def field(self, name: str) -> Tensor:
+        """The live, float32, (num_envs, ...) value of the `MjData` field `name`, one of `FIELDS`. Never write to it.
+
+        A backend need only keep the fields that were asked for, so the first call for a name may be slow.
+        """
+
+    @abstractmethod
+    def write(self, name: str, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
+        """Set `field(name)[:, columns]` to `values`, of that same shape, where `mask` is set."""
+
+    def param(self, name: str) -> Tensor:
+        """The float32, (num_envs, ...) value of an `MjModel` field such as "body_mass" or "opt.gravity"."""
+        nominal = torch.tensor(model_field(self.model, name), dtype=torch.float32, device=self.device)
+        return nominal.expand(self.num_envs, *nominal.shape)
+
+    def has_param(self, name: str) -> bool:
+        """Whether `write_param` can give this model field a value per env."""
+        return False
+
+    def write_param(self, name: str, values: Tensor, mask: Tensor) -> None:
+        """Set `param(name)` where `mask` is set. The caller also writes the constants that derive from it."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of all that the next step depends on, in the engine's own precision."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        """Restore a `state_dict` in place."""
+
+    def explain_overflow(self, demand: Sequence[int]) -> str:
+        """Which setting to raise, and how far, given a host copy of `demand`."""
+        return "Give the engine more room for contacts and constraints."
+
+    def close(self) -> None:  # noqa: B027  (optional for subclasses)
+        """Release what garbage collection would not."""
+
+
+def model_field(model: mujoco.MjModel, name: str) -> Any:
+    """`model.body_mass` for "body_mass", `model.opt.gravity` for "opt.gravity"."""
+    return reduce(getattr, name.split("."), model)
+
+
+def masked_copy_(target: Tensor, values: Tensor, mask: Tensor) -> None:
+    """`target[mask] = values[mask]`, without the host read that boolean indexing makes."""
+    torch.where(mask.view(-1, *[1] * (target.ndim - 1)), values, target, out=target)
+
+
+def can_collide(model: mujoco.MjModel) -> np.ndarray:
+    """A symmetric bool (ngeom, ngeom) matrix of the geoms that `contype` and `conaffinity` pair up."""
+    affine = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
+    weld = model.body_weldid[model.geom_bodyid]
+    pairs: np.ndarray = (affine | affine.T) & (weld[:, None] != weld)
+    return pairs
+
+
+def require_memory(num_envs: int, bytes_per_env: float, device: torch.device, or_lower: str = "") -> None:
+    """Refuse a batch that cannot fit, before any of it is allocated."""
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if num_envs * bytes_per_env > free:
+        raise ConfigError(
+            f"num_envs={num_envs} needs about {num_envs * bytes_per_env / 2**30:,.1f} GiB of memory on {device}, and "
+            f"{free / 2**30:,.1f} GiB is free. Lower num_envs to {int(free // bytes_per_env)} or fewer"
+            + (f", or lower {or_lower}." if or_lower else ".")
+        )

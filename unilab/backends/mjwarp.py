@@ -1,0 +1,211 @@
+"""The `mjwarp` backend: MuJoCo Warp, shared with torch without copies and always replayed from graphs.
+
+Eager Warp reads the solver's loop condition on the host, so after construction no physics is launched eagerly.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import mujoco
+import mujoco_warp as mjw
+import torch
+import warp as wp
+from torch import Tensor
+
+from unilab.backends import mjwarp_kernels as kernels
+from unilab.backends.base import (
+    DYNAMIC_FIELDS,
+    FORCE_FIELDS,
+    STATE_FIELDS,
+    Backend,
+    Capabilities,
+    masked_copy_,
+    model_field,
+    require_memory,
+)
+from unilab.backends.mjwarp_limits import bytes_per_world, needs_full_refresh, room_for, upload_model
+from unilab.errors import NonFiniteError
+
+log = logging.getLogger(__name__)
+
+# Beyond the fields that tasks see, one step hands these to the next.
+_CARRIED = (
+    *("qacc_warmstart", "eq_active", "history", "userdata", "plastic", "ten_tref", "sensordata"),
+    *("flexvert_lambda", "flexvert_conage", *FORCE_FIELDS),
+)
+
+
+class MjwarpBackend(Backend):
+    """Runs on CUDA, on the caller's current torch stream, or slowly on Warp's CPU device."""
+
+    capabilities = Capabilities(on_host=False, params=True)
+
+    def __init__(
+        self,
+        model: mujoco.MjModel,
+        num_envs: int,
+        device: torch.device,
+        mjwarp_validate_tensor_finite: bool = False,
+        mjwarp_nconmax: int | None = None,
+        mjwarp_njmax: int | None = None,
+        deterministic: bool = False,
+        **_: Any,
+    ) -> None:
+        self._validate = mjwarp_validate_tensor_finite
+        self._calls = 0
+        self._warp_device = wp.get_device(str(device))
+        self._streams: dict[int, wp.Stream] = {}
+        self._graphs: dict[str, wp.Graph] = {}
+        self._fields: dict[str, Tensor] = {}
+        self._params: dict[str, Tensor] = {}
+        nconmax, njmax = room_for(model)
+        room = {"nconmax": mjwarp_nconmax or nconmax, "njmax": mjwarp_njmax or njmax}
+        with wp.ScopedDevice(self._warp_device):
+            self._m = upload_model(model)
+            self._m.opt.warn_overflow = False  # the kernels would print; the env reports instead
+            self._m.opt.deterministic = deterministic
+            require_memory(num_envs, bytes_per_world(model, room), device)
+            self._d = mjw.make_data(model, num_envs, **room)
+            super().__init__(model, num_envs, device)
+            self.demand = torch.zeros(kernels.DEMAND_SIZE, dtype=torch.int32, device=device)
+            self._mask = torch.zeros_like(self.diverged)
+            self._wp_mask, self._wp_diverged, self._wp_overflow, self._wp_demand = map(
+                wp.from_torch, (self._mask, self.diverged, self.overflow, self.demand)
+            )
+            log.info("Loading MuJoCo Warp's kernels. A model's first run compiles them, which can take minutes.")
+            mjw.step(self._m, self._d)  # scratch arrays that the engine keeps must not be born inside a graph
+            mjw.reset_data(self._m, self._d)
+            for name in FORCE_FIELDS:
+                getattr(self._d, name).zero_()
+            wp.synchronize_device()
+        self._ctrl = self.field("ctrl")
+
+    def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
+        self._calls += 1
+        if self._validate and not (finite := ctrl.isfinite().all(dim=1)).all():
+            raise NonFiniteError(self._calls, "ctrl", None, (~finite).nonzero().flatten().tolist())
+        torch.nan_to_num(ctrl.detach(), 0.0, 0.0, 0.0, out=self._ctrl)
+        for _ in range(nsteps):
+            self._replay(self._substep)
+        self._replay(self._contain_faults)
+        self.refresh()
+
+    def reset(self, mask: Tensor) -> None:
+        self._mask.copy_(mask)
+        self._replay(self._reset)
+
+    def refresh(self) -> None:
+        if self._fields.keys() - {*STATE_FIELDS, *FORCE_FIELDS}:
+            self._replay(self._refresh)
+
+    def _substep(self) -> None:
+        d = self._d
+        mjw.step(self._m, d)
+        wp.launch(kernels.track_demand, d.nworld, [d.nacon, d.ncollision, d.nefc, d.overflow, self._wp_demand])
+
+    def _contain_faults(self) -> None:
+        d, flags = self._d, [self._wp_diverged, self._wp_overflow]
+        wp.launch(kernels.flag_faults, d.nworld, [d.qpos, d.qvel, d.overflow, self._wp_mask, *flags])
+        self._restore_masked()
+
+    def _reset(self) -> None:
+        self._restore_masked()
+        wp.launch(kernels.clear_flags, self.num_envs, [self._wp_mask, self._wp_diverged, self._wp_overflow])
+
+    def _restore_masked(self) -> None:
+        mjw.reset_data(self._m, self._d, self._wp_mask)
+        for name in FORCE_FIELDS:
+            array = getattr(self._d, name)
+            wp.launch(kernels.zero_rows, array.shape, [self._wp_mask, array])
+
+    def _refresh(self) -> None:
+        m, d = self._m, self._d
+        sensors = "sensordata" in self._fields
+        if self._fields.keys() & DYNAMIC_FIELDS or (sensors and needs_full_refresh(self.model)):
+            mjw.step1(m, d)
+            return
+        mjw.fwd_kinematics(m, d)
+        mjw.com_vel(m, d)
+        if sensors:
+            mjw.sensor_pos(m, d)
+            mjw.sensor_vel(m, d)
+
+    def _replay(self, launches: Callable[[], None]) -> None:
+        """Run `launches` as a graph, captured at its first use."""
+        name = launches.__name__
+        if name not in self._graphs:
+            with wp.ScopedDevice(self._warp_device), wp.ScopedCapture() as capture:
+                launches()
+            self._graphs[name] = capture.graph
+        wp.capture_launch(self._graphs[name], stream=self._current_stream())
+
+    def _current_stream(self) -> wp.Stream | None:
+        if self.device.type != "cuda":
+            return None
+        stream = torch.cuda.current_stream(self.device)
+        if stream.cuda_stream not in self._streams:
+            self._streams[stream.cuda_stream] = wp.stream_from_torch(stream)
+        return self._streams[stream.cuda_stream]
+
+    def field(self, name: str) -> Tensor:
+        if name not in self._fields:
+            self._fields[name] = wp.to_torch(getattr(self._d, name))
+            if name not in STATE_FIELDS:
+                self._graphs.pop("_refresh", None)  # it may need more stages now
+                self.refresh()
+        return self._fields[name]
+
+    def write(self, name: str, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
+        masked_copy_(self.field(name)[:, columns], values, mask)
+
+    def param(self, name: str) -> Tensor:
+        if not self.has_param(name):
+            return super().param(name)
+        if name not in self._params:
+            shared = model_field(self._m, name)
+            self._params[name] = wp.to_torch(shared).repeat_interleave(self.num_envs, dim=0)
+            owner = self._m.opt if name.startswith("opt.") else self._m
+            setattr(owner, name.removeprefix("opt."), wp.from_torch(self._params[name], dtype=shared.dtype))
+            self._graphs.clear()  # they hold the shared array's address
+        return self._params[name].view(self.num_envs, *getattr(model_field(self.model, name), "shape", ()))
+
+    def has_param(self, name: str) -> bool:
+        owner = mjw.Option if name.startswith("opt.") else mjw.Model
+        types = {field.name: field.type for field in dataclasses.fields(owner)}
+        return getattr(types.get(name.removeprefix("opt.")), "shape", ())[:1] == ("*",)
+
+    def write_param(self, name: str, values: Tensor, mask: Tensor) -> None:
+        target = self.param(name)
+        masked_copy_(target, values.to(target.dtype), mask)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        live = {f"data/{name}": wp.to_torch(getattr(self._d, name)) for name in (*STATE_FIELDS, *_CARRIED)}
+        live |= {f"param/{name}": self.param(name) for name in self._params}
+        live |= {"diverged": self.diverged, "overflow": self.overflow, "demand": self.demand}
+        return {key: tensor.clone() for key, tensor in live.items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        for key, value in state.items():
+            kind, _, name = key.partition("/")
+            if kind == "data":
+                wp.to_torch(getattr(self._d, name)).copy_(value)
+            else:
+                (self.param(name) if kind == "param" else getattr(self, key)).copy_(value)
+        self.refresh()
+
+    def explain_overflow(self, demand: Sequence[int]) -> str:
+        contacts, rows, bits = demand
+        advice = []
+        if contacts > self._d.naconmax:
+            have, need = self._d.naconmax // self.num_envs, -(-contacts // self.num_envs)
+            advice.append(f"mjwarp_nconmax from {have} to at least {need}")
+        if rows > self._d.njmax:
+            advice.append(f"mjwarp_njmax from {self._d.njmax} to at least {rows}")
+        if advice:
+            return f"Raise {' and '.join(advice)}."
+        return (
+            f"MuJoCo Warp reports {mjw.OverflowType(bits).name}. Raise mjwarp_nconmax and mjwarp_njmax, simplify the "
+            "colliding shapes, or use backend=mujoco."
+        )

@@ -1,0 +1,1 @@
+"""The env step: a fixed-shape, mask-only, in-place program between a task and a backend."""

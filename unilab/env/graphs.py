@@ -1,0 +1,102 @@
+"""Replays the step's torch segments from graphs, once each has been shown to match its eager run."""
+
+import gc
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unilab.env.tape import Tape
+from unilab.errors import ConfigError
+
+Segment = Callable[[], None]
+Runner = Callable[[Segment], None]
+State = dict[str, Tensor]
+
+
+def run_eagerly(segment: Segment) -> None:
+    segment()
+
+
+@dataclass
+class _Call:
+    segment: Segment
+    before: State
+    after: State
+
+
+class Graphs:
+    """CUDA graphs on a GPU, and `Tape`s on the CPU. A segment without one runs eagerly."""
+
+    def __init__(self, device: torch.device, required: bool) -> None:
+        self._device, self._required = device, required
+        self.replays: dict[str, Segment] = {}
+
+    def run(self, segment: Segment) -> None:
+        self.replays.get(segment.__name__, segment)()
+
+    def capture(
+        self, rehearse: Callable[[Runner], None], save: Callable[[], State], load: Callable[[State], None], task: Any
+    ) -> None:
+        """Capture each segment that `rehearse` runs, and keep the graphs that reproduce every one of those runs.
+
+        GPU physics is not repeatable, so each call is compared on its own, from the state in which it started.
+        """
+        calls: list[_Call] = []
+
+        def trace(segment: Segment) -> None:
+            before = save()
+            segment()
+            calls.append(_Call(segment, before, save()))
+
+        attributes = dict(vars(task))
+        rehearse(trace)
+        if changed := [name for name, value in vars(task).items() if value is not attributes.get(name)]:
+            # Any segment might read the attribute, and a few steps cannot show that none does.
+            self._give_up("the step", f"the task assigns self.{changed[0]}; keep it in a sim.buffer and use copy_()")
+            return
+
+        for name, call in {call.segment.__name__: call for call in calls}.items():
+            load(call.before)
+            try:
+                self.replays[name] = self._record(call.segment)
+            except RuntimeError as error:
+                self._give_up(f"the {name!r} segment", str(error))
+        # An eager segment can feed a later graph new addresses, so start again after each one that is dropped.
+        while difference := self._first_difference(calls, save, load):
+            name, key = difference
+            del self.replays[name]
+            cause = f"its replay gave another {key}; keep all state in sim.buffer()s, and draw with sim.uniform()"
+            self._give_up(f"the {name!r} segment", cause)
+
+    def _record(self, segment: Segment) -> Segment:
+        tape = Tape(segment)  # on CUDA too: it names a host read, where a failed capture would leave only an error code
+        if self._device.type != "cuda":
+            return tape.replay
+        gc.collect()  # freeing a Warp array in the middle of a capture would break it
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self._device):
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                segment()
+        return graph.replay
+
+    def _first_difference(
+        self, calls: list[_Call], save: Callable[[], State], load: Callable[[State], None]
+    ) -> tuple[str, str] | None:
+        for call in calls:
+            load(call.before)
+            self.run(call.segment)
+            if call.segment.__name__ in self.replays:
+                for key, value in save().items():
+                    if not torch.allclose(value, call.after[key], rtol=1e-5, atol=1e-6, equal_nan=True):
+                        return call.segment.__name__, key
+        return None
+
+    def _give_up(self, what: str, cause: str) -> None:
+        message = f"Cannot replay {what} from a graph: {cause}."
+        if self._required:
+            raise ConfigError(f"{message} graphs=auto or graphs=off would run it eagerly.")
+        warnings.warn(f"{message} It runs eagerly, which is slower.", RuntimeWarning, stacklevel=5)

@@ -1,0 +1,84 @@
+"""Turns the task's named observation terms into flat, finite groups, with a history of frames."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unilab.backends.base import masked_copy_
+from unilab.env.sim import Sim
+from unilab.env.task import Task
+from unilab.env.terms import check_same_names, check_terms
+from unilab.env.validation import Latch
+from unilab.errors import ConfigError
+
+
+class Observations:
+    """With a history, "policy" holds that many frames, oldest first. A new episode's first frame fills all of them.
+
+    Attributes:
+        layout: Group, then term, then its width in one frame.
+        latest: What the policy acts on next.
+        final: What it would have been without this step's resets.
+    """
+
+    def __init__(self, task: Task, sim: Sim, latch: Latch, history: int) -> None:
+        self._task, self._sim, self._latch, self._history = task, sim, latch, history
+        self.layout: dict[str, dict[str, int]] = {}
+        self.latest: dict[str, Tensor] = {}
+        self.final: dict[str, Tensor] = {}
+        self._columns: dict[str, Tensor] = {}
+
+    def record_final(self, diverged: Tensor) -> None:
+        """Observe the state that physics left. A diverged env has none, and gets zeros."""
+        for group, frame in self._frames(excused=diverged).items():
+            older = self.latest[group][:, frame.shape[1] :]
+            torch.cat([older, frame.masked_fill(diverged[:, None], 0.0)], dim=1, out=self.final[group])
+
+    def keep_final(self) -> None:
+        """When nothing has changed since `record_final`."""
+        for group, final in self.final.items():
+            self.latest[group].copy_(final)
+
+    def record_latest(self, started: Tensor) -> None:
+        """Observe again, after the `started` envs were reset."""
+        for group, frame in self._frames().items():
+            if self.final[group].shape != frame.shape:
+                continued = torch.cat([self.final[group][:, : -frame.shape[1]], frame], dim=1)
+                frame = torch.where(started[:, None], frame.repeat(1, self._history), continued)
+            self.latest[group].copy_(frame)
+
+    def record_start(self, started: Tensor) -> None:
+        """Observe the `started` envs after a reset between steps, and leave the others as they are."""
+        for group, frame in self._frames(excused=~started).items():
+            masked_copy_(self.latest[group], frame.repeat(1, self._depth(group)), started)
+
+    def _frames(self, excused: Tensor | None = None) -> dict[str, Tensor]:
+        sim = self._sim
+        groups = sim._call("observe", self._task.observe)
+        if not self.layout:
+            self._allocate(groups)
+        check_same_names(groups, self.layout, "observe()")
+        frames = {}
+        for group, terms in groups.items():
+            check_same_names(terms, self.layout[group], "observe()")
+            frame = torch.cat([term.reshape(sim.num_envs, -1) for term in terms.values()], dim=1).float()
+            frames[group] = self._latch.screen(frame, self._columns[group], excused)
+        return frames
+
+    def _allocate(self, groups: dict[str, dict[str, Tensor]]) -> None:
+        sim = self._sim
+        if not isinstance(groups, dict) or not all(isinstance(terms, dict) and terms for terms in groups.values()):
+            raise ConfigError('observe() must return groups of named terms, such as {"policy": {"qpos": sim.qpos}}.')
+        if "policy" not in groups:
+            raise ConfigError(f'observe() returned the groups {list(groups)}. One of them must be "policy".')
+        for group, terms in groups.items():
+            check_terms(terms, "observe()", sim.num_envs, scalar=False)
+            self.layout[group] = widths = {name: math.prod(term.shape[1:]) for name, term in terms.items()}
+            self._columns[group] = self._latch.columns("observation", widths)
+            size = sum(widths.values()) * self._depth(group)
+            self.latest[group] = sim.buffer(f"env/obs/{group}", size, persistent=True)
+            self.final[group] = sim.buffer(f"env/final_obs/{group}", size, persistent=True)
+
+    def _depth(self, group: str) -> int:
+        return self._history if group == "policy" else 1

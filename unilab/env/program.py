@@ -1,0 +1,164 @@
+"""The torch segments of one step, between the backend's calls. `TorchEnv._advance` gives their order.
+
+A segment takes no arguments and returns nothing: it reads and writes tensors whose addresses never change, so that it
+can be replayed from a graph.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unilab.backends.base import MAX_STATE, Backend
+from unilab.env.config import EnvCfg
+from unilab.env.means import Means
+from unilab.env.observations import Observations
+from unilab.env.sim import Sim, describe
+from unilab.env.task import Task
+from unilab.env.terms import check_same_names, check_terms
+from unilab.env.validation import Latch
+from unilab.errors import ConfigError
+from unilab.settings import reject_unknown
+
+
+class Program:
+    """Attributes:
+    action: The caller's action, copied here before `act`.
+    ctrl: What `act` or `control` leaves for physics.
+    ended: The envs that `score` ended, and `restart` starts again.
+    results: What `step` returns besides observations, by name.
+    """
+
+    def __init__(self, task: Task, sim: Sim, backend: Backend, cfg: EnvCfg, strict: bool) -> None:
+        """With `strict`, a bad action reaches the backend untouched, for it to raise."""
+        assert cfg.max_episode_seconds is not None
+        self._task, self._sim, self._backend, self._cfg, self._strict = task, sim, backend, cfg, strict
+        self.max_steps = max(1, math.ceil(cfg.max_episode_seconds / sim.dt - 1e-6))
+        self.latch = Latch(sim, backend, cfg)
+        self.observations = Observations(task, sim, self.latch, cfg.obs_history)
+        self.step_means, self.episode_means = Means(sim, "env/step_means"), Means(sim, "env/episode_means")
+        self.results: dict[str, Tensor] = {}
+
+        self.action = sim.buffer("env/action", task.num_actions, persistent=True)
+        self.ctrl = sim.buffer("env/ctrl", sim.model.nu, persistent=True)
+        self.ended = sim.buffer("env/ended", dtype=torch.bool, persistent=True)
+        self.head_start = sim.buffer("env/head_start", dtype=torch.int64)  # steps taken off this episode's limit
+        self._return = sim.buffer("env/return")
+        self._target: Tensor | None = None
+        self._episode_step, self._total_steps = sim._buffers["env/episode_step"], sim._buffers["env/total_steps"]
+
+        self._delays = cfg.action_delay if isinstance(cfg.action_delay, tuple) else (cfg.action_delay,) * 2
+        self._delay = sim.buffer("env/delay", dtype=torch.int64)
+        self._actions = sim.buffer("env/actions", (max(2, self._delays[1] + 1), task.num_actions))  # newest first
+        sim.action = sim._read_only("action", self._actions[:, 0])
+        sim.last_action = sim._read_only("last_action", self._actions[:, 1])
+
+        self._action_columns = self.latch.columns("action", task.num_actions)
+        self._ctrl_columns = self.latch.columns("ctrl", sim.model.nu)
+        self._reward_names: list[str] = []
+
+    def act(self) -> None:
+        """Queue the action, and have the task turn the one that is due into a control or a target."""
+        screened = self.latch.screen(self.action, self._action_columns)
+        action = self.action if self._strict else screened
+        self._actions.copy_(torch.cat([action[:, None], self._actions[:, :-1]], dim=1))
+        if self._delays[1]:
+            action = self._actions.gather(1, self._delay[:, None, None].expand(-1, 1, action.shape[1])).squeeze(1)
+        result = self._sim._call("act", self._task.act, action)
+        if not hasattr(self._task, "control"):
+            self._set_ctrl(result, "act()")
+            return
+        if self._target is None:
+            check_terms({"result": result}, "act()", self._sim.num_envs, scalar=False)
+            self._target = self._sim.buffer("env/target", result.shape[1:], persistent=True)
+        self._target.copy_(result)
+
+    def control(self) -> None:
+        assert self._target is not None
+        self._set_ctrl(self._sim._call("control", self._task.control, self._target.clone()), "control()")
+
+    def _set_ctrl(self, ctrl: Tensor, method: str) -> None:
+        if not isinstance(ctrl, Tensor) or ctrl.shape != self.ctrl.shape:
+            shape = tuple(self.ctrl.shape)
+            raise ConfigError(f"The task's {method} must return a control of shape {shape}, not {describe(ctrl)}.")
+        self.ctrl.copy_(ctrl)
+        self.latch.screen(self.ctrl, self._ctrl_columns)  # the backend puts the zeros in
+
+    def score(self) -> None:
+        """Judge the state that physics left, and decide which episodes end."""
+        sim, task, latch = self._sim, self._task, self.latch
+        self._episode_step += 1
+        self._total_steps += 1
+        sim._written.clear()
+        diverged = self._backend.diverged
+
+        sim._call("measure", task.measure)
+        reasons = self._terms("terminations")
+        reward, rewards = self._reward(diverged)
+        metrics = self._terms("metrics")
+        terminated = torch.stack([diverged, latch.faulty, *reasons.values()]).any(dim=0)
+        out_of_time = self._episode_step + self.head_start >= self.max_steps
+        sim._call("advance", task.advance, terminated, out_of_time & ~terminated)
+
+        if sim._written & {"qpos", "qvel"}:  # the backend has not seen these values yet
+            diverged = diverged | ~(torch.cat([sim.qpos, sim.qvel], dim=1).abs() < MAX_STATE).all(dim=1)
+        self.observations.record_final(diverged)
+        terminated = terminated | diverged | latch.faulty
+        torch.logical_or(terminated, out_of_time, out=self.ended)
+        truncated = self.ended ^ terminated
+        reward.masked_fill_(diverged, self._cfg.divergence_reward)
+        self._return += reward
+        latch.count(self.ended, diverged)
+
+        sound = ~diverged
+        episode = {"episode_return": self._return * self.ended, "episode_length": self._episode_step * self.ended}
+        figures = {f"metric/{name}": torch.where(sound, x, x.new_zeros(())) for name, x in metrics.items()}
+        self._publish(
+            reward=reward, terminated=terminated, truncated=truncated, diverged=diverged, **episode, **figures
+        )
+        outcomes = {name: x for name, x in figures.items() if x.dtype == torch.bool}
+        outcomes |= {f"termination/{name}": x.bool() & sound for name, x in reasons.items()}
+        self.episode_means.add(episode | {"termination/time_limit": truncated} | outcomes, self.ended)
+        self.step_means.add(rewards | {name: x for name, x in figures.items() if name not in outcomes}, sound)
+
+    def _terms(self, method: str) -> dict[str, Tensor]:
+        terms = check_terms(self._sim._call(method, getattr(self._task, method)), f"{method}()", self._sim.num_envs)
+        # `advance` may write to a state that a term is a view of.
+        return {name: term.clone() if term._is_view() and method != "rewards" else term for name, term in terms.items()}
+
+    def _reward(self, diverged: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The finite sum, and the weighted terms under their names in the logs."""
+        terms = self._terms("rewards")
+        if not self._reward_names:
+            if not terms:
+                raise ConfigError("The task's rewards() returned no terms. Return at least one.")
+            weighed = [name.removeprefix("weight/") for name in self._sim._buffers if name.startswith("weight/")]
+            reject_unknown([*self._task.reward_weights, *weighed], terms, "task.reward_weights.")
+            self._reward_names = list(terms)
+            self._reward_columns = self.latch.columns("reward", dict.fromkeys(terms, 1))
+        check_same_names(terms, self._reward_names, "rewards()")
+        weights = torch.stack([self._sim.reward_weight(name) for name in terms])
+        weighted = torch.stack(list(terms.values())).float() * weights[:, None]
+        weighted = self.latch.screen(weighted.T, self._reward_columns, diverged).T
+        named = {f"reward/{name}": row for name, row in zip(terms, weighted.unbind(), strict=True)}
+        return weighted.sum(dim=0).nan_to_num_(), named
+
+    def _publish(self, **results: Tensor) -> None:
+        if not self.results:
+            for name, value in results.items():
+                self.results[name] = self._sim.buffer(f"env/result/{name}", dtype=value.dtype, persistent=True)
+        check_same_names(results, self.results, "metrics()")
+        for name, value in results.items():
+            self.results[name].copy_(value)
+
+    def restart(self) -> None:
+        """Start new episodes in the `ended` envs, which the backend has put in the model's initial state."""
+        for buffer in self._sim._episodic:
+            buffer.masked_fill_(self.ended.view(-1, *[1] * (buffer.ndim - 1)), 0)
+        if self._delays[1]:
+            delay = self._sim._call("delay", Sim.randint, self._delays[0], self._delays[1] + 1, self._sim.num_envs)
+            torch.where(self.ended, delay, self._delay, out=self._delay)
+        self._sim._call("reset", self._task.reset, self.ended.clone())
+
+    def observe(self) -> None:
+        self.observations.record_latest(self.ended)

@@ -1,0 +1,265 @@
+"""`Sim`: all that a task sees. It behaves the same on every backend."""
+
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import mujoco
+import numpy as np
+import torch
+from mujoco.batch import MODEL_FIELDS
+from torch import Tensor
+
+from unilab.backends.base import FIELDS, WRITABLE_FIELDS, Backend
+from unilab.env.draws import Draws
+from unilab.errors import ConfigError, suggest
+
+T = TypeVar("T")
+Shape = int | Sequence[int]
+
+_JOINT_WIDTHS = {int(mujoco.mjtJoint.mjJNT_FREE): (7, 6), int(mujoco.mjtJoint.mjJNT_BALL): (4, 3)}
+_COUNTS = {"joint": "njnt", "body": "nbody", "site": "nsite", "actuator": "nactuator", "sensor": "nsensor"}
+
+
+class Joint(NamedTuple):
+    qpos: Tensor
+    """(num_envs, 1); 4 wide for a ball joint and 7 for a free one."""
+    qvel: Tensor
+    """(num_envs, 1); 3 wide for a ball joint and 6 for a free one."""
+
+
+class Frame(NamedTuple):
+    xpos: Tensor
+    """(num_envs, 3), in metres, in the world's frame."""
+    xquat: Tensor
+    """(num_envs, 4), as (w, x, y, z)."""
+
+
+class Actuator(NamedTuple):
+    ctrl: Tensor
+    force: Tensor
+    """In the last substep."""
+
+
+class Sim:
+    """The state of all envs, as float32 tensors of shape (num_envs, ...).
+
+    `sim.qpos`, `sim.xpos` and the other names in `FIELDS` are MuJoCo's `MjData` fields. Reading one, in `setup` or in
+    any other method, is what declares it: the backend computes only those.
+
+    What is handed out for reading is a live view of memory that the simulator owns. The next step overwrites it:
+    clone to keep, and never change it in place. To change the state, use `write`.
+
+    Attributes:
+        action: The latest action, before any delay; zero after a reset.
+        last_action: The one before it.
+        episode_step: int64 (num_envs,), the steps that physics has finished in this episode.
+        total_steps: int64 (), the steps that physics has finished since the env was built.
+        dt: Seconds per action.
+    """
+
+    action: Tensor
+    last_action: Tensor
+
+    def __init__(self, backend: Backend, dt: float, draws: Draws, reward_weights: Mapping[str, float]) -> None:
+        self.model, self.num_envs, self.device, self.dt = backend.model, backend.num_envs, backend.device, dt
+        self._backend, self._draws, self._initial_weights = backend, draws, reward_weights
+        self._views: dict[str, Tensor] = {}
+        self._versions: dict[str, int] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._episodic: list[Tensor] = []
+        self._written: set[str] = set()
+        self.episode_step = self._read_only("episode_step", self.buffer("env/episode_step", dtype=torch.int64))
+        total = self.buffer("env/total_steps", dtype=torch.int64, persistent=True, per_env=False)
+        self.total_steps = self._read_only("total_steps", total)
+        low, high = np.where(self.model.actuator_ctrllimited[:, None], self.model.actuator_ctrlrange, [-1, 1]).T
+        self._ctrl_middle, self._ctrl_reach = self.tensor((high + low) / 2), self.tensor((high - low) / 2)
+
+    def __getattr__(self, name: str) -> Tensor:
+        if name not in FIELDS:
+            known = [*FIELDS, *(key for key in [*vars(Sim), *vars(self)] if not key.startswith("_"))]
+            raise AttributeError(f"Sim has no field {name!r}. {suggest(name, known)}")
+        return self._view(name, lambda: self._backend.field(name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in FIELDS:
+            raise ConfigError(f"sim.{name} cannot be assigned. To change the state, use sim.write(name, values, mask).")
+        super().__setattr__(name, value)
+
+    def sensor(self, name: str) -> Tensor:
+        """(num_envs, dim), in the sensor's units. Force and contact sensors read zero after a reset."""
+        sensor = self._id("sensor", name)
+        return self.sensordata.narrow(1, int(self.model.sensor_adr[sensor]), int(self.model.sensor_dim[sensor]))
+
+    def joint(self, name: str) -> Joint:
+        positions, velocities = self._joint_columns(name)
+        return Joint(self.qpos[:, positions], self.qvel[:, velocities])
+
+    def body(self, name: str) -> Frame:
+        body = self._id("body", name)
+        return Frame(self.xpos[:, body], self.xquat[:, body])
+
+    def site(self, name: str) -> Frame:
+        site = self._id("site", name)
+        return Frame(self.site_xpos[:, site], self.site_xquat[:, site])
+
+    def actuator(self, name: str) -> Actuator:
+        model, i = self.model, self._id("actuator", name)
+        return Actuator(
+            self.ctrl.narrow(1, int(model.actuator_ctrladr[i]), int(model.actuator_ctrlnum[i])),
+            self.actuator_force.narrow(1, int(model.actuator_outadr[i]), int(model.actuator_outnum[i])),
+        )
+
+    def param(self, name: str) -> Tensor:
+        """Each env's value of an `MjModel` field, such as "body_mass" or "opt.gravity"."""
+        if name not in MODEL_FIELDS:
+            raise ConfigError(f"The model has no field {name!r}. {suggest(name, MODEL_FIELDS)}")
+        return self._view(f"param({name!r})", lambda: self._backend.param(name))
+
+    def write(self, name: str, values: Tensor | float, mask: Tensor, joint: str | None = None) -> None:
+        """Set a state field where `mask` is set; with `joint`, only that joint's part of it.
+
+        `values` is broadcast to all envs. The field reads back at once; derived fields and sensors follow at the next
+        refresh, which is before the step returns its observations.
+        """
+        if name not in WRITABLE_FIELDS:
+            raise ConfigError(f"sim.write cannot set {name!r}. {suggest(name, WRITABLE_FIELDS)}")
+        columns = slice(None)
+        if joint is not None:
+            if name not in ("qpos", "qvel", "qfrc_applied"):
+                raise ConfigError(f"{name!r} has no part for joint {joint!r}. Only qpos, qvel and qfrc_applied do.")
+            columns = self._joint_columns(joint)[name != "qpos"]
+        shape = getattr(self, name)[:, columns].shape
+        require_mask(mask, self.num_envs)
+        if not isinstance(values, Tensor):
+            values = torch.full((), values, dtype=torch.float32, device=self.device)
+        try:
+            values = values.detach().float().expand(shape)
+        except RuntimeError:
+            raise ConfigError(f"sim.write({name!r}) needs shape {tuple(shape)}, not {tuple(values.shape)}.") from None
+        if not self._backend.capabilities.on_host or mask.any():
+            self._backend.write(name, values, mask, columns)
+            self._written.add(name)
+
+    def buffer(
+        self,
+        name: str,
+        shape: Shape = (),
+        dtype: torch.dtype = torch.float32,
+        persistent: bool = False,
+        per_env: bool = True,
+    ) -> Tensor:
+        """Allocate task state in `setup`: zeros of shape (num_envs, *shape), or just `shape` unless `per_env`.
+
+        Change it in place. It is checkpointed and, if per env and not persistent, zeroed when an episode starts.
+        """
+        if name in self._buffers:
+            raise ConfigError(f"There is already a buffer {name!r}. Allocate each one once, in setup().")
+        full_shape = (self.num_envs, *_as_tuple(shape)) if per_env else _as_tuple(shape)
+        self._buffers[name] = tensor = torch.zeros(full_shape, dtype=dtype, device=self.device)
+        if per_env and not persistent:
+            self._episodic.append(tensor)
+        return tensor
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A constant on the device. This copies from the host, so call it in `setup` only."""
+        return torch.tensor(np.asarray(values), dtype=dtype, device=self.device)
+
+    def reward_weight(self, term: str) -> Tensor:
+        """The term's weight, of shape (). A curriculum may change it in place; it is checkpointed."""
+        name = f"weight/{term}"
+        if name not in self._buffers:
+            self.buffer(name, persistent=True, per_env=False).fill_(self._initial_weights.get(term, 1.0))
+        return self._buffers[name]
+
+    def scale_action(self, action: Tensor) -> Tensor:
+        """Clip to [-1, 1] and map that onto each control's range. A control with no range keeps [-1, 1]."""
+        return torch.addcmul(self._ctrl_middle, action.clamp(-1.0, 1.0), self._ctrl_reach)
+
+    def uniform(self, low: Tensor | float, high: Tensor | float, shape: Shape) -> Tensor:
+        """Draws from [low, high). `shape` is the whole shape, such as (sim.num_envs, 3) or `sim.qpos.shape`."""
+        return self._draws.take(_as_tuple(shape)) * (high - low) + low
+
+    def normal(self, mean: Tensor | float, std: Tensor | float, shape: Shape) -> Tensor:
+        centred = self.uniform(-1.0, 1.0, shape).clamp_(min=2**-24 - 1)  # erfinv(-1) is infinite
+        return centred.erfinv_() * (math.sqrt(2) * std) + mean
+
+    def randint(self, low: int, high: int, shape: Shape) -> Tensor:
+        """int64 draws from `low` up to, but not including, `high`."""
+        return (self._draws.take(_as_tuple(shape)) * (high - low)).long().clamp_(max=high - low - 1) + low
+
+    # The rest is the env's side.
+
+    def _call(self, phase: str, method: Callable[..., T], *args: Any) -> T:
+        """Run a task's method on its own stretch of the random block, and catch a write to a read-only view."""
+        self._draws.enter(phase)
+        try:
+            result = method(self, *args)
+        finally:
+            self._draws.enter(None)
+        self._check_views(f"in the task's {phase}()")
+        return result
+
+    def _check_views(self, where: str) -> None:
+        for name, view in self._views.items():
+            if view._version != self._versions[name]:
+                self._versions[name] = view._version
+                raise ConfigError(
+                    f"sim.{name} was changed in place {where}, but it is read-only. "
+                    "Clone it first, or change the state with sim.write(name, values, mask)."
+                )
+
+    def _adopt(self, name: str, tensor: Tensor) -> None:
+        """Checkpoint a tensor that the task changes in place, although it did not allocate it as a buffer."""
+        address = tensor.untyped_storage().data_ptr()
+        if all(address != buffer.untyped_storage().data_ptr() for buffer in self._buffers.values()):
+            self._buffers[name] = tensor
+
+    def _rewind(self, since: Container[str]) -> None:
+        """Give the buffers that the env allocated on first use, and so are not in `since`, their first values."""
+        for name, buffer in self._buffers.items():
+            if name.startswith("weight/") and name not in since:
+                buffer.fill_(self._initial_weights.get(name.removeprefix("weight/"), 1.0))
+            elif name.startswith("env/") and name not in since:
+                buffer.zero_()
+
+    def _view(self, name: str, source: Callable[[], Tensor]) -> Tensor:
+        if name not in self._views:
+            with torch.inference_mode(False):  # a tensor made in that mode has no version counter
+                self._read_only(name, source())
+        return self._views[name]
+
+    def _read_only(self, name: str, tensor: Tensor) -> Tensor:
+        # `.data` shares the memory but not the version counter, so only the reader's writes are counted.
+        self._views[name] = view = tensor.data
+        self._versions[name] = view._version
+        return view
+
+    def _id(self, kind: str, name: str) -> int:
+        index = mujoco.mj_name2id(self.model, mujoco.mju_str2Type(kind), name)
+        if index < 0:
+            names = [getattr(self.model, kind)(i).name for i in range(getattr(self.model, _COUNTS[kind]))]
+            raise ConfigError(f"The model has no {kind} {name!r}. {suggest(name, names)} Add one in build().")
+        return int(index)
+
+    def _joint_columns(self, name: str) -> tuple[slice, slice]:
+        joint = self._id("joint", name)
+        nq, nv = _JOINT_WIDTHS.get(int(self.model.jnt_type[joint]), (1, 1))
+        position, velocity = int(self.model.jnt_qposadr[joint]), int(self.model.jnt_dofadr[joint])
+        return slice(position, position + nq), slice(velocity, velocity + nv)
+
+
+def require_mask(mask: Any, num_envs: int) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != (num_envs,):
+        raise ConfigError(f"A mask must be a bool tensor of shape ({num_envs},), not {describe(mask)}.")
+
+
+def describe(value: Any) -> str:
+    """A value's kind, for an error message."""
+    if isinstance(value, Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
+    return f"a value of type {type(value).__name__}"
+
+
+def _as_tuple(shape: Shape) -> tuple[int, ...]:
+    return tuple(shape) if isinstance(shape, Sequence) else (shape,)

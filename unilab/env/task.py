@@ -1,0 +1,117 @@
+"""`Task`: the base class of everything that a policy is trained to do."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_type_hints
+
+from unilab.env.config import Count, Positive, Randomize
+from unilab.errors import ConfigError
+from unilab.settings import reject_unknown
+
+if TYPE_CHECKING:
+    import mujoco
+    from torch import Tensor
+
+    from unilab.env.sim import Sim
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field,))
+@dataclasses.dataclass(init=False, kw_only=True)
+class Task:
+    """A scene, its rewards and its observations. Only `build` and `rewards` are required.
+
+    Settings are dataclass fields; a subclass needs no decorator, and may use a plain list or dict as a default.
+
+    From `act` on, methods run for all envs at once and may be replayed from a graph. So they never read a tensor's
+    value on the host (`item`, `if tensor`, boolean indexing), and keep state only in `sim.buffer`s, changed in place.
+    They are listed in the order in which they run.
+    """
+
+    sim_dt: Positive | None = None
+    """Seconds per physics step. None keeps the model's."""
+    decimation: Count = 1
+    """Physics steps per action."""
+    max_episode_seconds: Positive = 20.0
+    reward_weights: dict[str, float] = dataclasses.field(default_factory=dict)
+    """A factor for each reward term; 1 for a term that is not listed."""
+    randomize: list[Randomize] = dataclasses.field(default_factory=list)
+
+    if TYPE_CHECKING:
+        num_actions: int = dataclasses.field(init=False)
+        """The width of an action: `nu`, unless `setup` sets it."""
+
+        control: ClassVar[Callable[[Any, Sim, Tensor], Tensor]]
+        """If defined, `control(self, sim, target)` turns `act`'s result into the control before every substep."""
+
+    def build(self) -> mujoco.MjSpec:
+        """The scene, with the sensors that it needs. It may fill in settings that it infers.
+
+        A saved run stores the model and the settings, so loading one does not need the model's files.
+        """
+        raise ConfigError(f"{type(self).__name__} has no build(). Define one that returns a mujoco.MjSpec.")
+
+    def setup(self, sim: Sim) -> None:
+        """Resolve names, allocate buffers and constants on `sim.device`, and set `num_actions` if it is not `nu`."""
+
+    def act(self, sim: Sim, action: Tensor) -> Tensor:
+        """The control, (num_envs, nu), held for all substeps. By default [-1, 1] spans each control's range."""
+        return sim.scale_action(action)
+
+    def measure(self, sim: Sim) -> None:
+        """Update the buffers that later methods share. Runs once per step, after physics, and not after a reset."""
+
+    def terminations(self, sim: Sim) -> dict[str, Tensor]:
+        """Named reasons for an episode to end, each bool (num_envs,). The env adds the time limit."""
+        return {}
+
+    def rewards(self, sim: Sim) -> dict[str, Tensor]:
+        """Named terms, each (num_envs,). The reward is their sum, each times its weight."""
+        raise ConfigError(f"{type(self).__name__} has no rewards(). Define one that returns a dict of named terms.")
+
+    def metrics(self, sim: Sim) -> dict[str, Tensor]:
+        """Named figures, each (num_envs,). Logs average a float over steps, and a bool over episodes' last steps."""
+        return {}
+
+    def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
+        """After scoring, with the old episode still in place: new commands, pushes, a curriculum."""
+
+    def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
+        """Groups of named terms, each (num_envs, ...). May run twice in a step, so it changes no state."""
+        return {"policy": {"qpos": sim.qpos, "qvel": sim.qvel}}
+
+    def reset(self, sim: Sim, mask: Tensor) -> None:
+        """Start new episodes where `mask` is set. The env has already restored the model's initial state."""
+
+    def __init_subclass__(cls) -> None:
+        for base in cls.__bases__:
+            if issubclass(base, Task):
+                as_dataclass(base)
+        annotations = dict(inspect.get_annotations(cls))
+        for name, value in list(vars(cls).items()):
+            # A bare `decimation = 4` is not a field, so the inherited default would silently win.
+            if name in cls.__dataclass_fields__ and name not in annotations:
+                annotations[name] = get_type_hints(cls, include_extras=True)[name]
+            if name in annotations and isinstance(value, list | dict) and "ClassVar" not in str(annotations[name]):
+                setattr(cls, name, dataclasses.field(default_factory=partial(copy.deepcopy, value)))
+        cls.__annotations__ = annotations
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        task = super().__new__(as_dataclass(cls))
+        for field in dataclasses.fields(task):  # so that a subclass's own __init__ need not call ours
+            if field.default_factory is not dataclasses.MISSING:
+                setattr(task, field.name, field.default_factory())
+        return task
+
+    def __init__(self, **settings: Any) -> None:
+        reject_unknown(settings, self.__dataclass_fields__, "task.")
+        vars(self).update(settings)
+
+
+def as_dataclass(cls: type[Any]) -> type[Any]:
+    """Decorate a task class that its author left bare. This waits for its first use, when that is known."""
+    return cls if "__dataclass_fields__" in vars(cls) else dataclasses.dataclass(kw_only=True)(cls)

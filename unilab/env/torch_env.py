@@ -1,0 +1,309 @@
+"""`TorchEnv`: a batch of episodes of one task, on one backend."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import mujoco
+import torch
+from torch import Tensor
+
+from unilab.backends.registry import choose_backend, create_backend
+from unilab.env.config import EnvCfg, env_backend_kwargs
+from unilab.env.delivery import deliver
+from unilab.env.draws import Draws
+from unilab.env.graphs import Graphs, Runner, State, run_eagerly
+from unilab.env.program import Program
+from unilab.env.randomization import Randomizer
+from unilab.env.scene import Scene, apply_time_step, build_scene, silence_mujoco, with_task_defaults
+from unilab.env.sim import Sim, describe, require_mask
+from unilab.env.task import Task
+from unilab.env.validation import Monitor
+from unilab.errors import ConfigError, NonFiniteError
+
+log = logging.getLogger(__name__)
+
+STATE_VERSION = 1
+
+
+class StepResult(NamedTuple):
+    obs: dict[str, Tensor]
+    """float32 (num_envs, n) per group. Where an episode ended, this is the first observation of the next."""
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    """The time limit ended the episode, and nothing else did."""
+    info: dict[str, Any]
+    """`final_obs`, from before any reset; `episode_return` and `episode_length`, where an episode ended and else 0;
+    `diverged`; and the task's `metrics`."""
+
+
+class TorchEnv:
+    """Steps `cfg.num_envs` episodes at once. It starts reset, and resets envs that end inside the same step.
+
+    Attributes:
+        cfg: The settings in force: `auto`, and each None that the task or the model fills in, are resolved.
+        device: Where actions and outputs live. The task runs on `sim.device`.
+        dt: Seconds per action.
+    """
+
+    def __init__(self, task: Task, cfg: EnvCfg | None = None, *, model: mujoco.MjModel | None = None) -> None:
+        """`model` stands in for the one that `task.build()` would give, as when a saved run is loaded."""
+        if not isinstance(task, Task):
+            raise ConfigError(f"TorchEnv needs an instance of a unilab.Task, not {task!r}. Or use unilab.make(name).")
+        cfg = cfg or EnvCfg()
+        name, self.device = choose_backend(cfg.backend, cfg.device)
+        silence_mujoco()
+        self._scene = build_scene(task, cfg) if model is None else Scene(model)
+        self.task, model = task, self._scene.model
+        self.cfg = cfg = dataclasses.replace(with_task_defaults(cfg, task), backend=name, device=str(self.device))
+        apply_time_step(model, cfg)
+        assert cfg.decimation is not None
+        self.num_envs, self.decimation = cfg.num_envs, cfg.decimation
+        self.dt: float = model.opt.timestep * cfg.decimation
+
+        options = env_backend_kwargs(cfg)
+        ignored = [key for key, value in options.items() if key.startswith("mjwarp_") and value]
+        if ignored and name != "mjwarp":
+            log.warning("backend=%s ignores %s.", name, " and ".join(ignored))
+        self._strict = name == "mjwarp" and cfg.mjwarp_validate_tensor_finite
+        self._closed = False
+        with torch.inference_mode(False), torch.no_grad():  # the state must be writable in and out of that mode
+            self.backend = create_backend(name, model, cfg.num_envs, self.device, **options)
+            self._assemble()
+
+    def _assemble(self) -> None:
+        cfg, task, backend = self.cfg, self.task, self.backend
+        self._on_host = backend.capabilities.on_host
+        if cfg.graphs == "on" and (self._on_host or self._strict):
+            obstacle = f"backend={cfg.backend}" if self._on_host else "mjwarp_validate_tensor_finite=True"
+            raise ConfigError(f"graphs=on cannot be combined with {obstacle}, which runs eagerly. Use graphs=auto.")
+        self._draws = Draws(cfg.seed, backend.device)
+        self.sim = Sim(backend, self.dt, self._draws, task.reward_weights)
+        self._randomizer = Randomizer(cfg, self.sim, backend)
+        task.setup(self.sim)
+        self.num_actions = task.num_actions = getattr(task, "num_actions", self.sim.model.nu)
+        self._program = Program(task, self.sim, backend, cfg, self._strict)
+        self._monitor = Monitor(self._program.latch, backend, cfg)
+
+        # One throwaway step shows every term, shape and random draw, and so every mistake in them.
+        with self._leaving_no_trace():
+            self._rehearse(run_eagerly, steps=1)
+        self._draws.freeze()
+        self._graphs = Graphs(backend.device, required=cfg.graphs == "on")
+        if cfg.graphs == "on" or (cfg.graphs == "auto" and backend.device.type == "cuda" and not self._strict):
+            with self._leaving_no_trace():
+                self._graphs.capture(self._rehearse, self._save, self._load, task)
+        self.reset()
+
+    def step(self, action: Tensor) -> StepResult:
+        """Apply `action`, (num_envs, num_actions). What this returns is the caller's: no later step changes it."""
+        self._require_action(action)
+        self.sim._check_views("between steps")
+        self._monitor.poll()
+        with torch.no_grad():
+            self._program.action.copy_(action)
+            if self.cfg.defer_finite_validation and not self._strict:
+                self._advance(self._graphs.run)
+            else:
+                self._advance_or_undo()
+            if self.cfg.defer_finite_validation:
+                self._monitor.request()
+            else:
+                self._monitor.check()
+            return self._result()
+
+    def _advance(self, run: Runner, rehearsal: bool = False) -> None:
+        """One step. `run` calls a torch segment, or replays its graph; the backend replays its own."""
+        program, backend = self._program, self.backend
+        self._draws.refill()
+        run(program.act)
+        if hasattr(self.task, "control"):
+            for _ in range(self.decimation):
+                run(program.control)
+                self._step_physics(1, rehearsal)
+        else:
+            self._step_physics(self.decimation, rehearsal)
+        run(program.score)
+        if self._on_host and not (rehearsal or self.sim._written or program.ended.any()):
+            program.observations.keep_final()  # on the host a branch is free
+            return
+        self._start_episodes(run)
+        run(program.observe)
+
+    def _step_physics(self, nsteps: int, rehearsal: bool) -> None:
+        ctrl = self._program.ctrl
+        if rehearsal:
+            ctrl = ctrl.nan_to_num(0.0, 0.0, 0.0)
+        elif not self.cfg.defer_finite_validation and not self._strict:
+            self._monitor.check()
+        self.backend.step_tensor(ctrl, nsteps)
+
+    def _start_episodes(self, run: Runner) -> None:
+        if self._randomizer.on_reset:
+            run(self._randomize)
+        self.backend.reset(self._program.ended)
+        run(self._program.restart)
+        self.backend.refresh()
+
+    def _randomize(self) -> None:
+        self.sim._call("randomize", self._randomizer.redraw, self._program.ended)
+
+    def _advance_or_undo(self) -> None:
+        """A step that may be refused before physics. Its bad action must not stay in the queue or the task."""
+        buffers = {name: buffer.clone() for name, buffer in self.sim._buffers.items()}
+        generator = self._draws.generator.get_state()
+        try:
+            self._advance(self._graphs.run)
+        except NonFiniteError as error:
+            for name, saved in buffers.items():
+                self.sim._buffers[name].copy_(saved)
+            self._draws.generator.set_state(generator)
+            if self._strict:
+                error.step = int(self.sim.total_steps) + 1  # the backend counts its own calls
+            else:
+                self._program.latch.clear()
+            raise
+
+    def reset(self, seed: int | None = None, mask: Tensor | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Start new episodes in all envs, or where the bool tensor `mask` is set. `seed` restarts the generator."""
+        program = self._program
+        if mask is None:
+            program.ended.fill_(True)
+        else:
+            require_mask(mask, self.num_envs)
+            program.ended.copy_(mask)
+        if seed is not None:
+            self._draws.seed(EnvCfg(seed=seed).seed)
+        with torch.no_grad():
+            self._draws.refill()
+            program.latch.count_overflow(program.ended)
+            self._start_episodes(run_eagerly)
+            program.observations.record_start(program.ended)
+        if not self.cfg.defer_finite_validation:
+            self._monitor.check()
+        return self.get_observations(), {}
+
+    def get_observations(self) -> dict[str, Tensor]:
+        """A copy of the latest observations."""
+        return deliver(self._program.observations.latest, self.device)
+
+    def _result(self) -> StepResult:
+        observations = self._program.observations
+        tensors = {f"obs/{group}": value for group, value in observations.latest.items()}
+        tensors |= {f"final_obs/{group}": value for group, value in observations.final.items()}
+        flat = deliver(tensors | self._program.results, self.device)
+        info: dict[str, Any] = {name: flat[name] for name in ("episode_return", "episode_length", "diverged")}
+        info |= {"final_obs": _under("final_obs/", flat), "metrics": _under("metric/", flat)}
+        return StepResult(_under("obs/", flat), flat["reward"], flat["terminated"], flat["truncated"], info)
+
+    def _require_action(self, action: Any) -> None:
+        if self._closed:
+            raise ConfigError("This env is closed. Build a new one.")
+        shape = (self.num_envs, self.num_actions)
+        if not isinstance(action, Tensor) or action.shape != shape:
+            raise ConfigError(
+                f"An action is a tensor of shape (num_envs, num_actions) = {shape}, not {describe(action)}."
+            )
+        if action.device not in (self.device, self.sim.device):
+            raise ConfigError(f"The action is on {action.device}, and the env on {self.device}. Move it there.")
+
+    def check(self) -> None:
+        """Wait for the device, and raise the first fault since the last one raised. The env stays usable."""
+        self._monitor.check()
+
+    def stats(self, clear: bool = False) -> dict[str, float]:
+        """Wait for the device, and return plain numbers. With `clear`, the means then start afresh.
+
+        `diverged` and `overflow` count episodes since the env was built. `reward/NAME` (weighted) and a float
+        `metric/NAME` are means over steps. `episode_return`, `episode_length`, `termination/NAME` and a bool
+        `metric/NAME` are means over the `episodes` that ended.
+        """
+        counts = self._monitor.counts()
+        steps, episodes = self._program.step_means.read(clear), self._program.episode_means.read(clear)
+        del steps["count"]
+        totals = {"diverged": counts.diverged, "overflow": counts.overflow, "episodes": int(episodes.pop("count"))}
+        return totals | episodes | steps
+
+    def close(self) -> None:
+        """Release the backend, and raise any fault that is still latched."""
+        if not self._closed:
+            self._closed = True
+            with contextlib.closing(self.backend):
+                self.check()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is not None:
+            self._program.latch.clear()  # a later fault must not hide the error that is on its way out
+        self.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of all that the next step depends on. It loads with `torch.load(weights_only=True)`."""
+        tensors = self._save()
+        del tensors["draws"]
+        return {"version": STATE_VERSION, "backend": type(self.backend).__name__, "tensors": tensors}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Carry on from a `state_dict` of an env with the same task, engine and settings."""
+        if state.get("version") != STATE_VERSION:
+            raise ConfigError(
+                f"This env state has version {state.get('version')}, not {STATE_VERSION}. Upgrade unilab."
+            )
+        if state["backend"] != type(self.backend).__name__:
+            raise ConfigError(f"This env state is from {state['backend']}. Load it into an env on that backend.")
+        saved, own = state["tensors"], self.state_dict()["tensors"]
+        for key in sorted(saved.keys() | own.keys()):
+            # A backend keeps only the fields that were read, so its keys may differ.
+            optional = key.startswith("backend/") and not (key in saved and key in own)
+            if not optional and getattr(saved.get(key), "shape", None) != getattr(own.get(key), "shape", None):
+                raise ConfigError(
+                    f"This env state does not fit: {key} differs. Use the same task, num_envs and settings."
+                )
+        with torch.inference_mode(False), torch.no_grad():
+            self._load(saved)
+        self._monitor.restart()
+
+    def _save(self) -> State:
+        state = {f"backend/{key}": value for key, value in self.backend.state_dict().items()}
+        state |= {f"buffer/{name}": buffer.clone() for name, buffer in self.sim._buffers.items()}
+        return state | {"generator": self._draws.generator.get_state(), "draws": self._draws.block.clone()}
+
+    def _load(self, state: State) -> None:
+        self.backend.load_state_dict({key: x.to(self.sim.device) for key, x in _under("backend/", state).items()})
+        for name, saved in _under("buffer/", state).items():
+            self.sim._buffers[name].copy_(saved)
+        self._draws.generator.set_state(state["generator"].cpu())
+        if "draws" in state:
+            self._draws.block.copy_(state["draws"])
+
+    def _rehearse(self, run: Runner, steps: int = 3) -> None:
+        """Take steps with random actions, in the second of which half of the envs run out of time."""
+        program = self._program
+        program.ended.fill_(True)
+        self._start_episodes(run_eagerly)
+        for step in range(steps):
+            program.action.copy_(self.sim.uniform(-1.0, 1.0, program.action.shape))
+            program.head_start[::2] = program.max_steps * (step == 1)
+            self._advance(run, rehearsal=True)
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        state, attributes = self._save(), dict(vars(self.task))
+        tensors = {name: (x, x._version, x.clone()) for name, x in attributes.items() if isinstance(x, Tensor)}
+        yield
+        vars(self.task).update(attributes)
+        for name, (tensor, version, saved) in tensors.items():
+            if tensor._version != version:
+                tensor.copy_(saved)
+                self.sim._adopt(f"task/{name}", tensor)
+        self.sim._rewind(since=_under("buffer/", state))
+        self._load(state)
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,63 @@
+"""The errors that unilab raises on purpose. Each names the cause, the value and a way out."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UnilabError(Exception):
+    """Base class. The command line prints these without a traceback."""
+
+
+class ConfigError(UnilabError, ValueError):
+    """A setting, task, model or run that cannot be used as given."""
+
+
+class CapacityError(UnilabError, RuntimeError):
+    """The engine ran out of room for contacts or constraints too often for the physics to be trusted."""
+
+
+class DivergenceError(UnilabError, RuntimeError):
+    """The physics blew up: once with `on_divergence="raise"`, or else in too many episodes."""
+
+
+class TrainingError(UnilabError, RuntimeError):
+    """The learner's own numbers went bad, or its run could not be saved."""
+
+
+class NonFiniteError(UnilabError, FloatingPointError):
+    """A NaN or infinity that did not come from the physics. Describes the first fault, however late it is read.
+
+    Attributes:
+        step: Steps since the env was built, from 1; 0 for the observations that it starts with.
+        source: "action", "ctrl", "reward" or "observation".
+        term: The name of the reward or observation term, if it was one.
+        env_ids: The envs in which it happened at that step.
+    """
+
+    def __init__(self, step: int, source: str, term: str | None, env_ids: Sequence[int]) -> None:
+        super().__init__(step, source, term, env_ids)
+        self.step, self.source, self.term, self.env_ids = step, source, term, list(env_ids)
+
+    def __str__(self) -> str:
+        what = f"{self.source} term {self.term!r}" if self.term else self.source
+        culprit = {
+            "action": "the policy's output",
+            "ctrl": "the action, and the task's act() and control()",
+            "reward": "that term in the task's rewards()",
+            "observation": "that term in the task's observe()",
+        }[self.source]
+        return f"Non-finite {what} at step {self.step} in {name_envs(self.env_ids)}. Check {culprit}."
+
+
+def name_envs(ids: Sequence[int]) -> str:
+    """'env 3', or 'envs 1, 4, ... (20 in all)'."""
+    shown = ", ".join(map(str, ids[:8])) + (f", ... ({len(ids)} in all)" if len(ids) > 8 else "")
+    return f"env {shown}" if len(ids) == 1 else f"envs {shown}"
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the closest of `known`, or else lists them."""
+    known = sorted(filter(None, known))
+    if close := difflib.get_close_matches(str(name), known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(known)}." if known else "There are none."
