@@ -1,0 +1,19 @@
+# Proximal policy optimisation, with a Gaussian MLP policy.
+name: ppo
+
+hidden_dims: [128, 128]  # of the actor and of the critic
+activation: elu
+normalize_observations: true
+init_std: 1.0
+
+steps_per_env: 24  # in one iteration
+epochs: 5
+minibatches: 4
+learning_rate: 1.0e-3
+desired_kl: 0.01  # the learning rate adapts to hold this; null keeps it fixed
+gamma: 0.99
+lam: 0.95
+clip: 0.2
+entropy_coef: 0.005
+value_coef: 1.0
+max_grad_norm: 1.0

@@ -1,0 +1,3 @@
+# @package env
+# mjwarp with a usable NVIDIA GPU, mujoco with another accelerator, else cpu.
+backend: auto

@@ -1,0 +1,88 @@
+"""The `unilab` command."""
+
+import argparse
+import contextlib
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import unilab
+from unilab.cli import commands
+from unilab.errors import ConfigError, UnilabError, suggest
+
+_EXAMPLES = """examples:
+  unilab train
+  unilab train task=my_task.py:MyTask backend=cpu env.num_envs=512 algo.learning_rate=3e-4 max_seconds=600
+  unilab eval runs/cartpole-20260101-120000 episodes=200 --json"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 2 for bad input, 1 for a fault in the run."""
+    try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        with _plain_messages(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+            result = args.run_command(args)
+    except UnilabError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 130
+    if args.json:
+        # JSON has no NaN, which a task's metric can be.
+        print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
+    return 0
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    formatter = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser("unilab", description=unilab.__doc__, epilog=_EXAMPLES, formatter_class=formatter)
+    parser.add_argument("--version", action="version", version=unilab.__version__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run_command: object, summary: str) -> argparse.ArgumentParser:
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        subparser.add_argument("--json", action="store_true", help="print one JSON object and nothing else on stdout")
+        subparser.set_defaults(run_command=run_command)
+        return subparser
+
+    train = command("train", commands.train, "Train a policy.")
+    keys = (
+        "task=NAME|file.py:Class, backend=, algo=, iterations=, max_seconds=, run_dir=, env.KEY=, task.KEY=, algo.KEY="
+    )
+    train.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=keys)
+    train.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with presets of your own in DIR/task/")
+    evaluate = command("eval", commands.evaluate, "Score a run's policy, with the same number of episodes in each env.")
+    evaluate.add_argument("run", help="a run folder, or a checkpoint in one")
+    evaluate.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="episodes=, backend=, env.KEY=, task.KEY=")
+    command("list", commands.list_all, "List the tasks, backends and algorithms.")
+
+    if not argv or argv[0].startswith("-"):
+        return parser.parse_args(argv or ["--help"])
+    if argv[0] not in subparsers.choices:
+        raise ConfigError(f"Unknown command {argv[0]!r}. {suggest(argv[0], subparsers.choices)}")
+    return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since the live bar swaps it to keep itself below other output.
+        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _plain_messages() -> Iterator[None]:
+    """Show unilab's log, and warnings, as single lines."""
+    log, handler = logging.getLogger("unilab"), _Stderr()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+            yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -1,0 +1,1 @@
+"""Training with rsl_rl, run folders, and evaluation."""
