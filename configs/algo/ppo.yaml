@@ -11,6 +11,7 @@ epochs: 5
 minibatches: 4
 learning_rate: 1.0e-3
 desired_kl: 0.01  # the learning rate adapts to hold this; null keeps it fixed
+reward_scale: 1.0  # for the critic, which learns fastest when returns are of order 1
 gamma: 0.99
 lam: 0.95
 clip: 0.2

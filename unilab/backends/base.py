@@ -31,13 +31,10 @@ FIELDS = (*STATE_FIELDS, *KINEMATIC_FIELDS, *DYNAMIC_FIELDS, *FORCE_FIELDS, "sen
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What a backend can do. The env refuses, when it is built, any setting that needs more."""
+    """What a backend can do, beside `has_param`. The env refuses, when it is built, any setting that needs more."""
 
     on_host: bool = True
     """Fields live in host memory, so the env may branch on them. If False, it never reads them and can use graphs."""
-
-    params: bool = False
-    """`write_param` works, so model fields can be randomised."""
 
 
 class Backend(ABC):

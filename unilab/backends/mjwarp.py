@@ -40,7 +40,7 @@ _CARRIED = (
 class MjwarpBackend(Backend):
     """Runs on CUDA, on the caller's current torch stream, or slowly on Warp's CPU device."""
 
-    capabilities = Capabilities(on_host=False, params=True)
+    capabilities = Capabilities(on_host=False)
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ def track_demand(
 
 @wp.func
 def _out_of_range(values: wp.array[float]) -> bool:
-    for i in range(values.shape[0]):
+    for i in range(values.shape[0]):  # noqa: SIM110  (Warp has no generators)
         if not wp.isfinite(values[i]) or wp.abs(values[i]) >= MAX_STATE:
             return True
     return False

@@ -23,7 +23,7 @@ _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver stati
 class MujocoBackend(Backend):
     """The engine works in float64, so each field in use has a float32 mirror, updated by every call."""
 
-    capabilities = Capabilities(on_host=True, params=True)
+    capabilities = Capabilities(on_host=True)
 
     def __init__(
         self, model: mujoco.MjModel, num_envs: int, device: torch.device, num_threads: int | None = None, **_: Any

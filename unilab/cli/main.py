@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ _EXAMPLES = """examples:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for bad input, 1 for a fault in the run."""
+    # Torch's idle threads otherwise spin for milliseconds, which on a busy machine slows training tenfold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
         with _plain_messages(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):

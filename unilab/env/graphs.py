@@ -78,9 +78,9 @@ class Graphs:
             return tape.replay
         gc.collect()  # freeing a Warp array in the middle of a capture would break it
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device):
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                segment()
+        capture = torch.cuda.graph(graph, stream=torch.cuda.Stream(self._device), capture_error_mode="thread_local")
+        with torch.cuda.device(self._device), capture:
+            segment()
         return graph.replay
 
     def _first_difference(

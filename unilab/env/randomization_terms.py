@@ -16,9 +16,12 @@ from unilab.env.config import Randomize
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError, suggest
 
-_KINDS = {
-    **{kind: kind for kind in ("body", "geom", "site", "actuator", "tendon", "pair", "light")},
-    **{"jnt": "joint", "dof": "joint", "eq": "equality", "cam": "camera", "mat": "material"},
+_KINDS = {kind: kind for kind in ("body", "geom", "site", "actuator", "tendon", "pair", "light")} | {
+    "jnt": "joint",
+    "dof": "joint",
+    "eq": "equality",
+    "cam": "camera",
+    "mat": "material",
 }
 _DEFAULT_COLUMNS = {"geom_friction": (0,), "pair_friction": (0, 1), "actuator_gainprm": (0,), "actuator_biasprm": (2,)}
 _POSITIVE = ("body_mass", "body_inertia")

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 
 import mujoco
+import numpy as np
 
 from unilab.env.config import EnvCfg
 from unilab.env.randomization import prepare_spec
@@ -25,6 +26,7 @@ class Scene:
 
 
 def build_scene(task: Task, cfg: EnvCfg) -> Scene:
+    task.rng = np.random.default_rng(cfg.seed)  # the same on every rank, as a run stores one model
     attributes = dict(vars(task))
     try:
         spec = task.build()

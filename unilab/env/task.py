@@ -15,6 +15,7 @@ from unilab.settings import reject_unknown
 
 if TYPE_CHECKING:
     import mujoco
+    import numpy as np
     from torch import Tensor
 
     from unilab.env.sim import Sim
@@ -44,6 +45,9 @@ class Task:
     if TYPE_CHECKING:
         num_actions: int = dataclasses.field(init=False)
         """The width of an action: `nu`, unless `setup` sets it."""
+
+        rng: np.random.Generator = dataclasses.field(init=False)
+        """For `build`, to generate a scene. It is seeded from the env's seed."""
 
         control: ClassVar[Callable[[Any, Sim, Tensor], Tensor]]
         """If defined, `control(self, sim, target)` turns `act`'s result into the control before every substep."""

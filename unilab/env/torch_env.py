@@ -93,10 +93,14 @@ class TorchEnv:
             self._rehearse(run_eagerly, steps=1)
         self._draws.freeze()
         self._graphs = Graphs(backend.device, required=cfg.graphs == "on")
-        if cfg.graphs == "on" or (cfg.graphs == "auto" and backend.device.type == "cuda" and not self._strict):
+        if self._wants_graphs():
             with self._leaving_no_trace():
                 self._graphs.capture(self._rehearse, self._save, self._load, task)
         self.reset()
+
+    def _wants_graphs(self) -> bool:
+        pays = self.sim.device.type == "cuda" and not self._strict
+        return self.cfg.graphs == "on" or (self.cfg.graphs == "auto" and pays)
 
     def step(self, action: Tensor) -> StepResult:
         """Apply `action`, (num_envs, num_actions). What this returns is the caller's: no later step changes it."""
@@ -117,7 +121,7 @@ class TorchEnv:
 
     def _advance(self, run: Runner, rehearsal: bool = False) -> None:
         """One step. `run` calls a torch segment, or replays its graph; the backend replays its own."""
-        program, backend = self._program, self.backend
+        program = self._program
         self._draws.refill()
         run(program.act)
         if hasattr(self.task, "control"):

@@ -29,6 +29,7 @@ class PpoCfg:
     minibatches: Count
     learning_rate: Positive
     desired_kl: Positive | None
+    reward_scale: Positive
     gamma: _Share
     lam: _Share
     clip: Positive

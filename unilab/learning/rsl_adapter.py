@@ -45,12 +45,15 @@ class RslEnv(VecEnv):
 
 
 class Ppo(PPO):
-    updates = 0
+    def __init__(self, *args: Any, reward_scale: float, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.reward_scale, self.updates = reward_scale, 0
 
     def process_env_step(self, obs: TensorDict, rewards: Tensor, dones: Tensor, extras: dict[str, Any]) -> Any:
         """Bootstraps a time-out from its final observation; rsl_rl would use the one from before the step."""
         future = self.gamma * self.critic(extras["final_obs"]).squeeze(-1)
-        return super().process_env_step(obs, rewards + torch.where(extras["time_outs"], future, 0.0), dones, {})
+        rewards = self.reward_scale * rewards + torch.where(extras["time_outs"], future, 0.0)
+        return super().process_env_step(obs, rewards, dones, {})
 
     def update(self) -> Any:
         self.updates += 1
@@ -80,6 +83,7 @@ def make_runner(env: TorchEnv, cfg: PpoCfg) -> OnPolicyRunner:
         "learning_rate": cfg.learning_rate,
         "schedule": "fixed" if cfg.desired_kl is None else "adaptive",
         "desired_kl": cfg.desired_kl,
+        "reward_scale": cfg.reward_scale,
         "gamma": cfg.gamma,
         "lam": cfg.lam,
         "clip_param": cfg.clip,

@@ -1,0 +1,13 @@
+# @package _global_
+# Any legged robot follows a joystick: task.robot=FILE or menagerie:NAME.
+task_class: unilab.tasks.velocity:Velocity
+
+tuned:
+  cpu:
+    iterations: 300
+    env: {num_envs: 512}
+    ppo: {hidden_dims: [128, 128], init_std: 0.5, reward_scale: 0.05, gamma: 0.97, desired_kl: 0.02, entropy_coef: 0.002}
+  gpu:
+    iterations: 500
+    env: {num_envs: 4096}
+    ppo: {hidden_dims: [256, 128, 128], init_std: 0.5, reward_scale: 0.05, gamma: 0.98, desired_kl: 0.02, entropy_coef: 0.002}

@@ -1,0 +1,150 @@
+import io
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import unilab
+from support import ROOT, cli, cli_error, python
+from unilab.cli import overrides
+from unilab.cli.overrides import training_config
+from unilab.cli.progress import progress_display
+from unilab.learning.train import Progress
+
+
+@pytest.mark.parametrize("decimation", ["env.decimation=2", "task.decimation=2"])
+def test_c20_overrides_reach_the_run_and_its_saved_config(capsys, decimation):
+    settings = ("env.num_envs=3", decimation, "task.reward_weights.upright=0")
+    assert cli(capsys, "train", *settings, "iterations=1", "run_dir=run")["env_steps"] == 3 * 32
+    saved = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert (saved["env"]["num_envs"], saved["env"]["decimation"], saved["task"]["reward_weights"]) == (
+        3,
+        2,
+        {"upright": 0},
+    )
+    assert EventAccumulator("run").Reload().Scalars("reward/upright")[0].value == 0
+    assert unilab.load("run")[0].dt == 0.02
+
+    cli(capsys, "train", "iterations=0", "run_dir=plain")
+    result = cli(capsys, "eval", "plain", "episodes=4", *settings)
+    assert (result["episodes"], result["mean_length"]) == (6, 500)
+    assert result["mean_return"] < 0  # only penalties are left
+
+
+@pytest.mark.parametrize("plus", ["", "+", "++"])
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("env.num_env=3", "'env.num_env'. Did you mean 'num_envs'"),
+        ("task.decimaton=2", "'task.decimaton'. Did you mean 'decimation'"),
+        ("task.reward_weights.uprite=0", "'task.reward_weights.uprite'. Did you mean 'upright'"),
+        ("num_envs=3", "Did you mean 'env.num_envs'"),
+        ("backend=mjwrap", "Did you mean 'mjwarp'"),
+        ("env.num_envs=0", "env.num_envs=0: input should be greater than or equal to 1"),
+    ],
+)
+def test_c20_a_misspelt_key_is_named_by_every_command(capsys, plus, setting, message):
+    assert message in cli_error(capsys, "train", plus + setting)
+    assert not list(Path().iterdir())
+    cli(capsys, "train", "iterations=0", "run_dir=run")
+    assert message in cli_error(capsys, "eval", "run", plus + setting)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["trian"], "Did you mean 'train'"),
+        (["train", "iteratons=3"], "Did you mean 'iterations'"),
+        (["train", "algo=pop"], "Did you mean 'ppo'"),
+        (["train", "cartpole"], "KEY=VALUE"),
+        (["train", "algo.hidden_dims=[64"], "Cannot read the settings"),
+        (["train", "env.seed=1,2"], "env.seed='1,2'"),
+        (["train", "env=3"], "env=3"),
+        (["train", "env.num_envs=10000000000"], "GiB of memory"),
+        (["train", "algo.steps_per_env=10000000000"], "lower algo.steps_per_env"),
+        (["train", "env.device=gpu"], "Unknown device 'gpu'"),
+        (["train", "task=missing.py:Task"], "missing.py does not exist"),
+        (["train", f"task={ROOT}/examples/reacher.py"], "names no class"),
+        (["train", f"task={ROOT}/examples/reacher.py:Reach"], "Did you mean 'Reacher'"),
+        (["train", "task=velocity", "task.robot=no such.xml"], "no such.xml does not exist"),
+        (["train", "task=velocity", "task.robot=menagerie:unitree_go"], "Did you mean 'unitree_go"),
+    ],
+)
+def test_bad_input_gets_one_clear_line(capsys, words, message):
+    assert message in cli_error(capsys, *words)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("xml", [None, "", "<mujoco><worldbody>", "<robot/>", "<mujoco><oops/></mujoco>"])
+def test_a_missing_or_broken_mjcf_gets_one_clear_line(capsys, xml):
+    Path("reacher.py").write_text((ROOT / "examples/reacher.py").read_text())
+    if xml is not None:
+        Path("reacher.xml").write_text(xml)
+    assert cli_error(capsys, "train", "task=reacher.py:Reacher").startswith("error: ")
+    assert {path.name for path in Path().iterdir()} <= {"reacher.py", "reacher.xml"}
+
+
+@pytest.mark.parametrize("typo", ["task=cartpol", "backend=mjwrap", "env.num_env=3", "task.decimaton=1", "algo.gama=1"])
+def test_a_typo_is_reported_before_warp_or_the_learner_loads(typo):
+    result = python("-X", "importtime", "-m", "unilab", "train", "backend=mjwarp", "env.device=cpu", typo)
+    assert result.returncode == 2
+    assert "Did you mean" in result.stderr and "Traceback" not in result.stderr
+    assert not re.search(r"\| +(warp|mujoco_warp|rsl_rl)\b", result.stderr)
+
+
+def test_the_backends_check_is_a_hydra_override(warp_cpu):
+    cfg = training_config(["backend=mjwarp", "env.device=cpu", "env.mjwarp_validate_tensor_finite=true"], None)
+    assert unilab.env_backend_kwargs(cfg.env)["mjwarp_validate_tensor_finite"] is True
+    assert unilab.TorchEnv(cfg.task, cfg.env).backend._validate
+
+
+def test_tuned_settings_follow_the_backend_and_yield_to_the_command_line(monkeypatch):
+    import torch
+
+    on_cpu = training_config(["task=go1", "backend=cpu"], None)
+    monkeypatch.setattr(overrides, "choose_backend", lambda *_: ("mjwarp", torch.device("cuda:0")))
+    on_gpu = training_config(["task=go1", "algo.gamma=0.5", "task.kd=1e-3"], None)
+    assert on_gpu.env.num_envs > on_cpu.env.num_envs and on_gpu.algo.hidden_dims != on_cpu.algo.hidden_dims
+    assert (on_gpu.algo.gamma, on_gpu.task.kd, on_gpu.task.kp) == (0.5, 0.001, on_cpu.task.kp)
+
+
+def test_a_preset_of_ones_own_as_windows_saves_it():
+    Path("mes réglages/task").mkdir(parents=True)
+    text = "# @package _global_\ndefaults: [cartpole, _self_]\ntask: {decimation: 3, sim_dt: 1e-3}\n"
+    Path("mes réglages/task/mine.yaml").write_text(text, "utf-8-sig", newline="\r\n")
+    cfg = training_config(["task=mine"], Path("mes réglages"))
+    assert (type(cfg.task).__name__, cfg.task.decimation, cfg.task.sim_dt) == ("Cartpole", 3, 0.001)
+
+
+def test_list_names_what_there_is(capsys):
+    result = cli(capsys, "list")
+    assert {"cartpole", "velocity", "go1"} <= set(result["tasks"])
+    assert (result["backends"][:3], result["algos"]) == (["mjwarp", "mujoco", "cpu"], ["ppo"])
+
+
+def test_a_terminal_gets_one_live_line(monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setenv("TERM", "xterm")
+    with progress_display(4, screen := Terminal()) as show:
+        for iteration in (1, 2, 3):
+            show(Progress(Path(), iteration, 0, iteration, 61.0, 12345.6, 7.5))
+    assert "iteration 3/4  12,346 steps/s  return 7.50  0:01:01 left" in screen.getvalue()
+    assert screen.getvalue().count("\n") == 1
+
+
+def test_sigterm_saves_before_the_run_ends(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
+    command = [sys.executable, "-m", "unilab", "train", "iterations=9999", "checkpoint_interval=9999", "run_dir=run"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert "iteration 1/" in process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+        process.communicate(timeout=120)
+    assert unilab.load("run", num_envs=1)[1].iteration >= 1

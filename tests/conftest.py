@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu-device", help="run the cuda tests here, and do not skip them; cpu rehearses them")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    has_gpu = config.getoption("--gpu-device") or (torch.cuda.is_available() and not torch.version.hip)
+    for item in items:
+        if item.get_closest_marker("cuda") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RANK", raising=False)
+
+
+@pytest.fixture
+def gpu(request):
+    return request.config.getoption("--gpu-device") or "cuda"
+
+
+@pytest.fixture
+def warp_cpu():
+    """EnvCfg keywords for the code path that CUDA takes, on Warp's CPU device."""
+    pytest.importorskip("mujoco_warp")
+    return {"backend": "mjwarp", "device": "cpu"}
+
+
+@pytest.fixture(params=["warp-cpu", pytest.param("warp-gpu", marks=pytest.mark.cuda)])
+def warp(request, warp_cpu, gpu):
+    """EnvCfg keywords for mjwarp on each device."""
+    return warp_cpu if request.param == "warp-cpu" else {"backend": "mjwarp", "device": gpu}
+
+
+@pytest.fixture(params=["cpu", "warp-cpu", pytest.param("warp-gpu", marks=pytest.mark.cuda)])
+def engine(request, gpu):
+    """EnvCfg keywords for each engine and device."""
+    if request.param == "cpu":
+        return {"backend": "cpu"}
+    return request.getfixturevalue("warp_cpu") | ({"device": gpu} if request.param == "warp-gpu" else {})

@@ -1,0 +1,27 @@
+import re
+
+from support import ROOT, cli, python
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_the_reacher_example_is_short_and_learns(capsys):
+    assert len((EXAMPLES / "reacher.py").read_text().splitlines()) <= 25
+    returns = []
+    for iterations in (0, 30):
+        task = f"task={EXAMPLES / 'reacher.py'}:Reacher"
+        run = cli(capsys, "train", task, "backend=cpu", f"iterations={iterations}")["run_dir"]
+        returns.append(cli(capsys, "eval", run, "backend=cpu")["mean_return"])
+    assert returns[1] > 0.6 * returns[0]  # both are negative: a summed distance
+
+
+def test_the_torch_loop_example_improves():
+    result = python(EXAMPLES / "torch_loop.py")
+    assert result.returncode == 0, result.stderr
+    returns = [float(number) for number in re.findall(r"return (\S+)", result.stdout)]
+    assert returns[-1] > returns[0] + 10
+
+
+def test_the_benchmark_runs(tmp_path):
+    result = python(ROOT / "benchmarks/throughput.py", "--num-envs=8", "--steps=3", "--rounds=1")
+    assert re.search(r"cartpole on cpu .* ratio \d", result.stdout), result.stderr

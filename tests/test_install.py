@@ -1,0 +1,106 @@
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, python
+
+CUDA_ONLY = {"mujoco-warp", "warp-lang"}
+
+
+def project(name):
+    return tomllib.loads((ROOT / name).read_text())["project"]
+
+
+def locked(name):
+    versions = {}
+    for package in tomllib.loads((ROOT / name).read_text())["package"]:
+        versions.setdefault(package["name"], set()).add(package["version"])
+    return versions
+
+
+def test_the_profiles_ask_for_the_same_dependencies():
+    cuda, rocm = project("pyproject.toml"), project("pyproject.rocm.toml")
+    assert rocm["dependencies"] == [item for item in cuda["dependencies"] if item.split(">")[0] not in CUDA_ONLY]
+    assert all(rocm[key] == cuda[key] for key in ("name", "version", "requires-python"))
+
+
+def test_the_profiles_lock_the_same_versions():
+    cuda, rocm = locked("uv.lock"), locked("uv.rocm.lock")
+    assert rocm == {name: cuda.get(name) for name in rocm}
+    assert {item.split(">")[0] for item in project("pyproject.rocm.toml")["dependencies"]} - rocm.keys() == {"torch"}
+    pin = tomllib.loads((ROOT / "pyproject.rocm.toml").read_text())["tool"]["unilab"]["torch"]
+    assert {pin.removeprefix("torch==")} == cuda["torch"]
+    assert not [name for name in rocm if any(word in name for word in ("warp", "nvidia", "cuda", "triton"))]
+
+
+def test_the_package_has_the_projects_version():
+    import unilab
+
+    assert unilab.__version__ == project("pyproject.toml")["version"]
+
+
+def test_the_lock_filter_drops_hosts_and_keeps_hashes():
+    lock = (
+        '[[package]]\nname = "a"\nsource = { registry = "https://mirror.example/simple" }\n'
+        'sdist = { url = "https://mirror.example/a.tar.gz", hash = "sha256:1" }\n'
+        'wheels = [\n    { url = "https://mirror.example/x/a.whl", hash = "sha256:2" },\n]\n'
+        '\n[package.metadata]\nrequires-dist = [\n    { name = "b" },\n]\n'
+    )
+    command = [sys.executable, ROOT / "scripts/profiles.py", "clean"]
+    cleaned = subprocess.run(command, input=lock, capture_output=True, text=True, check=True).stdout
+    package = {"name": "a", "source": {"registry": "index"}, "sdist": {"hash": "sha256:1"}}
+    assert tomllib.loads(cleaned) == {"package": [package | {"wheels": [{"filename": "a.whl", "hash": "sha256:2"}]}]}
+
+
+def run(*command, check=True):
+    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "VIRTUAL_ENV")}
+    result = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0 or not check, result.stderr
+    return result
+
+
+needs_uv = pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+
+
+@pytest.mark.slow
+@needs_uv
+def test_c21_a_wheel_with_the_newest_dependencies_runs_every_task_from_another_folder():
+    run("uv", "build", "--wheel", "--out-dir", "dist", ROOT)
+    run("uv", "venv", "--python", sys.executable, "venv")
+    run("uv", "pip", "install", "--python", "venv", *Path("dist").glob("*.whl"))
+    script = """if True:
+        import os, torch, unilab
+        from unilab.tasks.registry import preset_options, presets
+        assert "site-packages" in unilab.__file__
+        for name in presets():
+            if "menagerie" not in str(preset_options(name)) or os.getenv("MENAGERIE_ROOT"):
+                for cfg in [{"backend": "cpu"}] + [{"backend": "mjwarp", "device": "cpu"}] * (name == "cartpole"):
+                    with unilab.make(name, num_envs=2, **cfg) as env:
+                        env.step(torch.zeros(2, env.num_actions))
+                    print(name)
+    """
+    assert {"cartpole", "velocity"} <= set(run("venv/bin/python", "-c", script).stdout.split())
+    assert "Trained for 2 iterations" in run("venv/bin/unilab", "train", "iterations=2").stdout
+
+
+@pytest.mark.slow
+@needs_uv
+def test_the_rocm_profile_trains_without_warp():
+    """With the default index's torch in place of the ROCm build."""
+    import torch
+
+    installed = python(
+        ROOT / "scripts/profiles.py",
+        "install",
+        "rocm",
+        "--venv=venv",
+        f"--torch=torch=={torch.__version__.split('+')[0]}",
+    )
+    assert installed.returncode == 0, installed.stderr
+    assert "Trained for 2 iterations" in run("venv/bin/unilab", "train", "backend=mujoco", "iterations=2").stdout
+    assert "mujoco-warp are not installed" in run("venv/bin/unilab", "train", "backend=mjwarp", check=False).stderr

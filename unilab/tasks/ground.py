@@ -1,0 +1,70 @@
+"""The height of a scene's ground, as a lookup on the device that is the same on every backend."""
+
+import math
+
+import mujoco
+import numpy as np
+import torch
+from mujoco.batch import Batch
+from torch import Tensor
+
+from unilab.env.sim import Sim
+
+_FINEST_CELL = 0.025  # m
+_MAX_CELLS = 600_000  # a larger scene gets coarser cells
+_SLOPED_PLANE_REACH = 30.0  # m
+
+
+def ground_geoms(model: mujoco.MjModel) -> np.ndarray:
+    """The ids of the geoms that are fixed to the world and can collide."""
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
+    mocap = model.body_mocapid[model.body_rootid[model.geom_bodyid]] >= 0
+    return np.flatnonzero(collides & (model.body_weldid[model.geom_bodyid] == 0) & ~mocap)
+
+
+class HeightMap:
+    """The top of whatever is fixed to the world (planes, heightfields, boxes, meshes), surveyed once with rays."""
+
+    def __init__(self, sim: Sim) -> None:
+        model, geoms = sim.model, ground_geoms(sim.model)
+        data = mujoco.MjData(model)
+        mujoco.mj_kinematics(model, data)
+        planes = model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE
+        rotation, box = data.geom_xmat[geoms].reshape(-1, 3, 3), model.geom_aabb[geoms]
+        uneven = ~planes | (rotation[:, 2, 2] < 1 - 1e-9)
+        self._level = None if uneven.any() else float(data.geom_xpos[geoms, 2].max())
+        if self._level is not None:
+            return
+
+        box[planes] = [0, 0, 0, _SLOPED_PLANE_REACH, _SLOPED_PLANE_REACH, 0]
+        centre = data.geom_xpos[geoms] + np.einsum("gij,gj->gi", rotation, box[:, :3])
+        reach = np.einsum("gij,gj->gi", np.abs(rotation), box[:, 3:])
+        low, high = (
+            (centre - reach)[uneven].min(axis=0),
+            (centre + reach).max(axis=0, where=uneven[:, None], initial=-np.inf),
+        )
+        self._cell = max(_FINEST_CELL, math.sqrt(np.prod((high - low)[:2]) / _MAX_CELLS))
+        corner = low[:2] - 1.5 * self._cell  # the rim is off the geoms, and stands for everything beyond it
+        shape = np.ceil((high[:2] - corner) / self._cell).astype(int) + 2
+        points = corner + self._cell * np.moveaxis(np.indices(tuple(shape)), 0, -1)
+        heights = _survey(model, geoms, points.reshape(-1, 2), max(high[2], centre[:, 2].max()) + 1.0)
+        self._heights = sim.tensor(np.nan_to_num(heights, nan=np.nanmin(heights)))
+        self._corner, self._last, self._columns = sim.tensor(corner), sim.tensor(shape - 1), int(shape[1])
+
+    def __call__(self, xy: Tensor) -> Tensor:
+        """The heights, (...), under the world positions `xy`, (..., 2). Over a void, that of the lowest ground."""
+        if self._level is not None:
+            return torch.full_like(xy[..., 0], self._level)
+        cell = torch.minimum(((xy - self._corner) / self._cell).round_().nan_to_num_().clamp_(min=0), self._last).long()
+        return self._heights[cell[..., 0] * self._columns + cell[..., 1]]
+
+
+def _survey(model: mujoco.MjModel, geoms: np.ndarray, points: np.ndarray, top: float) -> np.ndarray:
+    """Cast a ray down on `geoms` at each point; NaN where it misses."""
+    batch = Batch(model, 1, 1)
+    batch.expand("geom_group")[0] = np.isin(np.arange(model.ngeom), geoms)
+    batch.expand("geom_rgba")[..., 3] = batch.expand("mat_rgba")[..., 3] = 1  # rays pass through what is invisible
+    starts = np.c_[points, np.full(len(points), top)]
+    distance = batch.ray(starts, [0, 0, -1], geomgroup=np.arange(mujoco.mjNGROUP) == 1)[0][0]
+    return np.where(distance < 0, np.nan, top - distance)

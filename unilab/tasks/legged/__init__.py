@@ -1,0 +1,1 @@
+"""Reads a legged robot out of any MJCF, and prepares it for training."""

@@ -1,0 +1,129 @@
+"""Which parts of a model are the base, the driven joints and the feet."""
+
+from collections.abc import Iterable
+
+import mujoco
+import numpy as np
+
+from unilab.errors import ConfigError, suggest
+
+_JOINT, _GEOM, _TRANSMISSION = mujoco.mjtJoint, mujoco.mjtGeom, mujoco.mjtTrn
+
+
+def find_id(model: mujoco.MjModel, kind: str, name: str, setting: str) -> int:
+    names = [getattr(model, kind)(i).name for i in range(model.nbody if kind == "body" else model.njnt)]
+    if name not in names:
+        raise ConfigError(f"task.{setting} names {name!r}, but the robot has no such {kind}. {suggest(name, names)}")
+    return names.index(name)
+
+
+def joint_actuators(model: mujoco.MjModel, base: int) -> dict[int, int]:
+    """Each hinge or slide joint of the robot that is driven directly, and its first actuator, in actuator order."""
+    driven: dict[int, int] = {}
+    for actuator in np.flatnonzero(
+        np.isin(model.actuator_trntype, [int(_TRANSMISSION.mjTRN_JOINT), int(_TRANSMISSION.mjTRN_JOINTINPARENT)])
+    ):
+        joint = int(model.actuator_trnid[actuator, 0])
+        scalar = model.jnt_type[joint] in (int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE))
+        if scalar and model.body_rootid[model.jnt_bodyid[joint]] == base:
+            driven.setdefault(joint, int(actuator))
+    return driven
+
+
+def find_base(model: mujoco.MjModel) -> int:
+    """The one free body with driven joints under it."""
+    roots = [body for body in range(1, model.nbody) if model.body_parentid[body] == 0 and joint_actuators(model, body)]
+    if not roots:
+        raise ConfigError("The robot has no actuator on a hinge or slide joint. Add a <motor> or <position> for each.")
+    free = [body for body in roots if is_free(model, body)]
+    if len(free) == 1:
+        return free[0]
+    names = " or ".join(repr(model.body(body).name) for body in free or roots)
+    if free:
+        raise ConfigError(f"The model has several robots. Set task.base to the one to train: {names}.")
+    raise ConfigError(
+        f"The robot has no <freejoint/>, so it is fixed to the world. Set task.base to {names} to add one."
+    )
+
+
+def is_free(model: mujoco.MjModel, body: int) -> bool:
+    return bool(model.body_jntnum[body] and model.jnt_type[model.body_jntadr[body]] == _JOINT.mjJNT_FREE)
+
+
+def lineage(model: mujoco.MjModel, body: int) -> list[int]:
+    """The body and its ancestors, up to but without the world."""
+    return [body, *lineage(model, int(model.body_parentid[body]))] if body else []
+
+
+def leg_joints(model: mujoco.MjModel, foot: int) -> list[int]:
+    """The joints between the base and `foot`, from the hip down."""
+    return [int(joint) for joint in np.flatnonzero(np.isin(model.jnt_bodyid, lineage(model, foot)[:-1]))]
+
+
+def solid_geoms(model: mujoco.MjModel, base: int) -> np.ndarray:
+    """The robot's geoms that can collide, by mask or in a <pair>; all of them in a model drawn with none."""
+    own = model.body_rootid[model.geom_bodyid] == base
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
+    return np.flatnonzero(own & collides if (own & collides).any() else own)
+
+
+def link_geoms(model: mujoco.MjModel, geoms: np.ndarray, body: int) -> np.ndarray:
+    """Those of `geoms` that move as one with `body`."""
+    selected: np.ndarray = geoms[model.body_weldid[model.geom_bodyid[geoms]] == model.body_weldid[body]]
+    return selected
+
+
+def find_feet(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> list[int]:
+    """Of the limbs' last solid links, those that reach lowest in `data`'s pose. That leaves out arms, heads and tails."""
+    geoms, driven = solid_geoms(model, base), joint_actuators(model, base)
+    links = {int(link) for link in model.body_weldid[model.geom_bodyid[geoms]]} - {base}
+    inner = {ancestor for link in links for ancestor in lineage(model, link)[1:]}
+    tips = sorted(link for link in links - inner if driven.keys() & leg_joints(model, link))
+    if tips:
+        lowest = np.array([bottoms(model, data, link_geoms(model, geoms, tip)).min() for tip in tips])
+        reach = np.linalg.norm(data.xpos[tips] - data.xpos[base], axis=1).max()
+        tips = [tip for tip, height in zip(tips, lowest, strict=True) if height < lowest.min() + 0.15 * reach]
+    if len(tips) < 2:
+        found = [model.body(tip).name for tip in tips]
+        raise ConfigError(f"Cannot tell the robot's feet: found only {found}. Name their bodies in task.feet=[A,B].")
+    return tips
+
+
+def sole_geoms(model: mujoco.MjModel, data: mujoco.MjData, base: int, foot: int, tolerance: float) -> np.ndarray:
+    """The geoms that touch the ground in `data`'s pose: the foot's, and those of a heel behind a toe joint."""
+    geoms = solid_geoms(model, base)
+    own = link_geoms(model, geoms, foot)
+    if not len(own):
+        raise ConfigError(f"The foot {model.body(foot).name!r} has no geom that collides. Name others in task.feet.")
+    candidates = np.r_[own, link_geoms(model, geoms, model.body_parentid[model.body_weldid[foot]])]
+    soles: np.ndarray = candidates[bottoms(model, data, candidates) < bottoms(model, data, own).min() + tolerance]
+    return soles
+
+
+def bottoms(model: mujoco.MjModel, data: mujoco.MjData, geoms: Iterable[int]) -> np.ndarray:
+    """The height of each geom's lowest point."""
+    heights = []
+    for geom in geoms:
+        up, size, kind = data.geom_xmat[geom, 6:], model.geom_size[geom], _GEOM(model.geom_type[geom])
+        if kind in (_GEOM.mjGEOM_MESH, _GEOM.mjGEOM_SDF):
+            mesh = model.geom_dataid[geom]
+            depth = -(model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]] @ up).min()
+        else:
+            depth = {
+                _GEOM.mjGEOM_SPHERE: size[0],
+                _GEOM.mjGEOM_CAPSULE: size[0] + size[1] * abs(up[2]),
+                _GEOM.mjGEOM_CYLINDER: size[0] * np.hypot(*up[:2]) + size[1] * abs(up[2]),
+                _GEOM.mjGEOM_ELLIPSOID: np.linalg.norm(size * up),
+                _GEOM.mjGEOM_BOX: size @ np.abs(up),
+            }[kind]
+        heights.append(data.geom_xpos[geom, 2] - depth)
+    return np.array(heights)
+
+
+def equality_rows(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[np.ndarray, np.ndarray]:
+    """How far each closed chain is open, and which dofs are part of one. `data` needs its position stage."""
+    moved = np.zeros((model.nv, data.nefc))
+    for dof, unit in enumerate(np.eye(model.nv) if data.ne else ()):
+        mujoco.mj_mulJacVec(model, data, moved[dof], unit)
+    return data.efc_pos[: data.ne].copy(), (np.abs(moved[:, : data.ne]) > 5e-3).any(axis=1)

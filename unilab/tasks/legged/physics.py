@@ -1,0 +1,104 @@
+"""Prepares a legged robot's scene for speed: its ground, its colliders, its solver and its time step."""
+
+import copy
+from collections.abc import Sequence
+
+import mujoco
+import numpy as np
+
+from unilab.errors import ConfigError
+
+CONTROL_PERIOD = 0.02  # s
+_EVERYTHING = 2**31 - 1  # as a collision mask
+_DECIMATIONS = (4, 5, 8, 10, 20, 40)
+
+
+def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
+    spec.add_texture(
+        name="unilab_floor",
+        type=mujoco.mjtTexture.mjTEXTURE_2D,
+        builtin=mujoco.mjtBuiltin.mjBUILTIN_CHECKER,
+        rgb1=[0.55, 0.6, 0.65],
+        rgb2=[0.7, 0.72, 0.75],
+        width=64,
+        height=64,
+    )
+    material = spec.add_material(name="unilab_floor", texrepeat=[2, 2], texuniform=True)
+    material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "unilab_floor"
+    plane = mujoco.mjtGeom.mjGEOM_PLANE
+    return spec.worldbody.add_geom(name="unilab_floor", type=plane, size=[0, 0, 0.1], material="unilab_floor")
+
+
+def set_colliders(
+    spec: mujoco.MjSpec,
+    ground: Sequence[mujoco.MjsGeom],
+    soles: Sequence[mujoco.MjsGeom],
+    others: Sequence[mujoco.MjsGeom],
+    feet_only: bool,
+) -> None:
+    """Let the ground meet the soles and, unless `feet_only`, the robot's `others`, which then also meet as before."""
+    for geom in ground:
+        geom.contype = geom.conaffinity = _EVERYTHING
+        geom.priority = 0
+    for geom in (*soles, *others):
+        if feet_only or not (geom.contype or geom.conaffinity):
+            geom.contype, geom.conaffinity = int(not feet_only or geom in soles), 0
+    for geom in soles:
+        # With the higher priority, a sole's own friction is the contact's, and so can be randomised.
+        geom.priority, geom.condim = max(1, geom.priority), 3 if feet_only else max(3, geom.condim)
+    own = {geom.name for geom in (*soles, *others)}
+    for pair in list(spec.pairs):
+        inside = (pair.geomname1 in own) + (pair.geomname2 in own)
+        if inside == 1 or (inside and feet_only):
+            spec.delete(pair)
+
+
+def set_solver(spec: mujoco.MjSpec, stiff: bool) -> list[str]:
+    """Apply fast settings, and say which of the model's they replace."""
+    integrators = mujoco.mjtIntegrator
+    settings = {
+        # `discrete` is implicit in stiffness too, which springs and closed chains need at a long step.
+        "integrator": integrators.mjINT_DISCRETE if stiff else integrators.mjINT_IMPLICITFAST,
+        "solver": mujoco.mjtSolver.mjSOL_NEWTON,
+        "cone": mujoco.mjtCone.mjCONE_PYRAMIDAL,
+        "impratio": 1.0,
+        "iterations": 10,
+        "ls_iterations": 20,
+        "tolerance": 1e-6,
+        "noslip_iterations": 0,
+    }
+    changes = []
+    for name, value in settings.items():
+        if (old := type(value)(getattr(spec.option, name))) != value:
+            changes.append(f"{name} {_label(old)} -> {_label(value)}")
+            setattr(spec.option, name, value)
+    return changes
+
+
+def _label(value: object) -> str:
+    return value.name.partition("_")[2].lower() if hasattr(value, "name") else f"{value:g}"
+
+
+def fewest_substeps(model: mujoco.MjModel, key: int, shake: np.ndarray) -> int:
+    """The fewest physics steps per control period with which random actions move the robot as they do with many."""
+    model = copy.copy(model)
+    calm = _peak_speed(model, key, shake, _DECIMATIONS[-1])
+    for decimation in _DECIMATIONS:
+        if _peak_speed(model, key, shake, decimation) < min(2 * calm, 1e3):
+            return decimation
+    raise ConfigError(
+        f"The robot is unstable even with steps of {CONTROL_PERIOD / _DECIMATIONS[-1]} s. "
+        "Lower task.kp, give its light joints some armature, or set task.sim_dt and task.decimation."
+    )
+
+
+def _peak_speed(model: mujoco.MjModel, key: int, shake: np.ndarray, decimation: int) -> float:
+    model.opt.timestep = CONTROL_PERIOD / decimation
+    data, rng, peak = mujoco.MjData(model), np.random.default_rng(0), 0.0
+    for _ in range(8):
+        mujoco.mj_resetDataKeyframe(model, data, key)
+        for _ in range(25):
+            data.ctrl[:] = model.key_ctrl[key] + shake * rng.standard_normal(model.nu)
+            mujoco.mj_step(model, data, decimation)
+            peak = max(peak, np.inf if data.warning.number.any() else np.abs(data.qvel).max())
+    return peak

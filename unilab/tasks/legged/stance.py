@@ -1,0 +1,131 @@
+"""The pose in which a robot stands: from its keyframe, or else worked out from its legs."""
+
+from collections.abc import Callable, Sequence
+
+import mujoco
+import numpy as np
+from mujoco import minimize
+
+from unilab.errors import ConfigError
+from unilab.tasks.legged import anatomy
+
+_KEY_NAMES = ("home", "stand", "standing", "default", "init")
+_MAX_GAP = 0.005  # m or rad, in a closed chain
+
+
+def standing_key(model: mujoco.MjModel) -> int | None:
+    names = [model.key(key).name.lower() for key in range(model.nkey)]
+    return next((names.index(name) for name in _KEY_NAMES if name in names), 0 if names else None)
+
+
+def bend_legs(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int]) -> None:
+    """From the pose in which the model was drawn, move to one that can walk: in range, bent, and feet underneath."""
+    geoms = anatomy.solid_geoms(model, base)
+    tips = [_tip(model, data, foot, anatomy.link_geoms(model, geoms, foot)) for foot in feet]
+
+    def tip_positions() -> np.ndarray:
+        return np.array(
+            [data.xpos[foot] + data.xmat[foot].reshape(3, 3) @ tip for foot, tip in zip(feet, tips, strict=True)]
+        )
+
+    drawn, turned = tip_positions(), data.xmat[feet].copy()
+    legs = [anatomy.leg_joints(model, foot) for foot in feet]
+    targets = np.array([_foot_target(data.xanchor[leg], tip, len(feet)) for leg, tip in zip(legs, drawn, strict=True)])
+    driven = [joint for joint in anatomy.joint_actuators(model, base) if model.jnt_limited[joint]]
+    address, (low, high) = model.jnt_qposadr[driven], model.jnt_range[driven].T
+    outside = (data.qpos[address] < low) | (data.qpos[address] > high)
+    data.qpos[address[outside]] = ((low + high) / 2)[outside]
+    mujoco.mj_kinematics(model, data)
+    sprawled = (drawn[:, 2] > targets[:, 2]).all()
+    if np.allclose(targets, drawn) or (sprawled and outside.any()):
+        return  # the author's pose, or the author's ranges, already bend the legs
+
+    reach = np.linalg.norm(drawn - data.xpos[base], axis=1).max()
+    flat_feet = len(feet) <= 2 and min(map(len, legs)) > 3  # a biped with ankles keeps its soles level
+
+    def miss() -> np.ndarray:
+        return np.r_[
+            ((tip_positions() - targets) / reach).ravel(), flat_feet * 0.3 * (data.xmat[feet] - turned).ravel()
+        ]
+
+    driven = [joint for joint in anatomy.joint_actuators(model, base) if any(joint in leg for leg in legs)]
+    _nudge_knees(model, data, legs, driven)
+    _solve(model, data, np.union1d(model.jnt_dofadr[driven], _loose_loop_dofs(model, data, base)), miss)
+
+
+def close_loops(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> None:
+    """Move the passive joints of closed chains to fit the driven ones."""
+    dofs = _loose_loop_dofs(model, data, base)
+    if len(dofs) and _gap(data) > _MAX_GAP / 10:
+        _solve(model, data, dofs, lambda: np.zeros(0))
+    if _gap(data) > _MAX_GAP:
+        name = model.equality(data.efc_id[np.abs(data.efc_pos[: data.ne]).argmax()]).name or "an <equality>"
+        raise ConfigError(f"The standing pose leaves {name} open by {_gap(data):.3f}. Give another with task.pose.")
+
+
+def _gap(data: mujoco.MjData) -> float:
+    return float(np.abs(data.efc_pos[: data.ne]).max(initial=0))
+
+
+def _tip(model: mujoco.MjModel, data: mujoco.MjData, foot: int, geoms: np.ndarray) -> np.ndarray:
+    """The far end of the foot's link, in its own frame."""
+    centres, axes = data.geom_xpos[geoms], data.geom_xmat[geoms].reshape(-1, 3, 3)[:, :, 2]
+    capsules = model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_CAPSULE
+    half = axes * (model.geom_size[geoms, 1] * capsules)[:, None]
+    ends = np.r_[centres + half, centres - half] - data.xpos[foot]
+    far: np.ndarray = ends[np.linalg.norm(ends, axis=1).argmax()] @ data.xmat[foot].reshape(3, 3)
+    return far
+
+
+def _foot_target(anchors: np.ndarray, tip: np.ndarray, num_feet: int) -> np.ndarray:
+    hip = anchors[0]
+    span = tip - hip
+    if -span[2] < 0.4 * np.linalg.norm(span):  # legs drawn out to the side
+        return np.asarray(hip + [0.7 * span[0], 0.7 * span[1], -0.5 * np.linalg.norm(span)])
+    # In side view, a straight leg's joints all lie close to the vertical through its hip.
+    if np.ptp(anchors[:, 0]) < 0.2 * -span[2] and (num_feet <= 2 or abs(span[0]) < 0.2 * -span[2]):
+        return np.asarray(tip - [0, 0, span[2] * (0.05 if num_feet <= 2 else 0.27)])
+    return tip
+
+
+def _nudge_knees(model: mujoco.MjModel, data: mujoco.MjData, legs: list[list[int]], driven: list[int]) -> None:
+    """A straight leg could bend either way. Start it the way that its range suggests, or else as usual for its kind."""
+    for leg in legs:
+        hinges = [joint for joint in leg if joint in driven and abs(data.xaxis[joint, 1]) > 0.7]
+        if len(hinges) > 1:
+            knee = hinges[1]
+            lean = model.jnt_range[knee].mean() - data.qpos[model.jnt_qposadr[knee]] if model.jnt_limited[knee] else 0
+            usual = np.sign(data.xaxis[knee, 1]) * (1 if len(legs) <= 2 else -1)
+            data.qpos[model.jnt_qposadr[knee]] += 0.4 * (np.sign(lean) if abs(lean) > 0.1 else usual)
+
+
+def _loose_loop_dofs(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> np.ndarray:
+    """The dofs in closed chains that neither an actuator nor a spring holds."""
+    mujoco.mj_fwdPosition(model, data)
+    joints = model.dof_jntid
+    held = np.isin(joints, list(anatomy.joint_actuators(model, base))) | (model.jnt_stiffness[joints] > 0)
+    own = (model.body_rootid[model.dof_bodyid] == base) & (model.dof_bodyid != base)
+    return np.flatnonzero(anatomy.equality_rows(model, data)[1] & own & ~held)
+
+
+def _solve(model: mujoco.MjModel, data: mujoco.MjData, dofs: np.ndarray, miss: Callable[[], np.ndarray]) -> None:
+    """Move `dofs` as little as it takes, and within their ranges, to zero `miss` with every chain closed."""
+    start, joints = data.qpos.copy(), model.dof_jntid[dofs]
+    limited = model.jnt_limited[joints] & (model.jnt_type[joints] != mujoco.mjtJoint.mjJNT_BALL)
+    bounds = np.where(limited[:, None], model.jnt_range[joints] - start[model.jnt_qposadr[joints], None], [-10, 10]).T
+
+    def residual(change: np.ndarray) -> np.ndarray:
+        velocity = np.zeros(model.nv)
+        velocity[dofs] = change
+        data.qpos[:] = start
+        mujoco.mj_integratePos(model, data.qpos, velocity, 1.0)
+        mujoco.mj_fwdPosition(model, data)
+        return np.r_[miss(), 10 * data.efc_pos[: data.ne], 0.01 * change]
+
+    best, _ = minimize.least_squares(
+        np.clip(0.0, *bounds),
+        lambda columns: np.stack([residual(x) for x in columns.T], axis=1),
+        list(bounds),
+        verbose=0,
+    )
+    residual(best)

@@ -1,0 +1,24 @@
+"""Sim-to-real parts that any task can use. Both are mask-only, and draw from the step's random block."""
+
+import torch
+from torch import Tensor
+
+from unilab.env.sim import Sim
+
+__all__ = ["noisy", "push"]
+
+
+def noisy(sim: Sim, value: Tensor, amount: float) -> Tensor:
+    """`value` plus uniform noise of up to `amount` either way. For `observe`."""
+    return value + sim.uniform(-amount, amount, value.shape) if amount else value
+
+
+def push(sim: Sim, joint: str, speed: float, every_seconds: float) -> None:
+    """Kick a free `joint` by up to `speed` m/s along the world's x and y, at random moments. For `advance`.
+
+    Each env is kicked once in `every_seconds` on average.
+    """
+    if speed:
+        due = sim.uniform(0.0, every_seconds, sim.num_envs) < sim.dt
+        kick = torch.nn.functional.pad(sim.uniform(-speed, speed, (sim.num_envs, 2)), (0, 4))
+        sim.write("qvel", sim.joint(joint).qvel + kick, due, joint=joint)

@@ -1,0 +1,36 @@
+"""Finds a robot's MJCF: a file, or a model from MuJoCo Menagerie."""
+
+from pathlib import Path
+
+import mujoco
+
+from unilab.errors import ConfigError, suggest
+
+
+def load_robot(source: str) -> mujoco.MjSpec:
+    """`source` is a path, `menagerie:NAME`, or `menagerie:NAME/ENTRY` for a model other than the robot's default."""
+    path = _menagerie_path(source.removeprefix("menagerie:")) if source.startswith("menagerie:") else Path(source)
+    path = path.expanduser()
+    if not path.is_file():
+        raise ConfigError(
+            f"The robot file {source} does not exist. Give its path from {Path.cwd()}, or in full, or menagerie:NAME."
+        )
+    return mujoco.MjSpec.from_file(str(path.resolve()))
+
+
+def _menagerie_path(name: str) -> Path:
+    import mujoco_menagerie as menagerie
+
+    name, _, entry = name.partition("/")
+    if name not in menagerie.names():
+        raise ConfigError(f"MuJoCo Menagerie has no robot {name!r}. {suggest(name, menagerie.names())}")
+    robot = menagerie.get(name)
+    if entry and entry not in robot.entry_names:
+        raise ConfigError(f"Menagerie's {name} has no model {entry!r}. {suggest(entry, robot.entry_names)}")
+    try:
+        return Path(robot.xml(entry or robot.default_model))
+    except menagerie.MenagerieError as error:
+        raise ConfigError(
+            f"Cannot get {name} from MuJoCo Menagerie: {error}. It is downloaded on first use; "
+            "offline, set MENAGERIE_ROOT to a folder that holds a copy."
+        ) from None
