@@ -1,7 +1,7 @@
 # The root of `unilab train`. A task's `tuned` section replaces these defaults, and the command line replaces both.
 defaults:
   - _self_
-  - task: cartpole
+  - task@_global_: cartpole
   - backend: auto
   - algo: ppo
 

@@ -7,7 +7,7 @@ import unilab
 
 
 class Reacher(unilab.Task):
-    max_episode_seconds = 2.0
+    decimation, max_episode_seconds = 4, 2.0
 
     def build(self):
         return mujoco.MjSpec.from_file(str(Path(__file__).with_suffix(".xml")))

@@ -1,4 +1,3 @@
-# @package _global_
 # Swing a pole up from hanging, and balance it.
 task_class: unilab.tasks.cartpole:Cartpole
 

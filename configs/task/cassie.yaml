@@ -1,4 +1,3 @@
-# @package _global_
 # Agility's Cassie, a biped with springs and closed chains, follows a joystick.
 defaults: [velocity, _self_]
 

@@ -1,4 +1,3 @@
-# @package _global_
 # Unitree's G1 humanoid follows a joystick with its legs, while servos hold its waist and arms.
 defaults: [velocity, _self_]
 

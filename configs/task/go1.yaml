@@ -1,4 +1,3 @@
-# @package _global_
 # Unitree's Go1 quadruped follows a joystick.
 defaults: [velocity, _self_]
 

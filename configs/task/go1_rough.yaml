@@ -1,4 +1,3 @@
-# @package _global_
 # Go1 on slopes, steps and bumps, with a height scan and a curriculum.
 defaults: [go1, _self_]
 

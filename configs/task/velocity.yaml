@@ -1,4 +1,3 @@
-# @package _global_
 # Any legged robot follows a joystick: task.robot=FILE or menagerie:NAME.
 task_class: unilab.tasks.velocity:Velocity
 

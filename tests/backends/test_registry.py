@@ -52,5 +52,6 @@ def test_a_backend_gets_every_option_and_ignored_ones_are_logged(caplog):
 
 
 def test_the_cpu_path_loads_neither_warp_nor_hydra_nor_the_learner():
-    script = "import sys, unilab; unilab.make('cartpole', backend='cpu'); print({'warp', 'hydra', 'rsl_rl'} & set(sys.modules))"
+    script = "import sys, unilab; unilab.make('cartpole', backend='cpu')\n"
+    script += "print({'warp', 'hydra', 'rsl_rl'} & set(sys.modules))"
     assert python("-c", script).stdout == "set()\n"

@@ -115,7 +115,7 @@ def test_tuned_settings_follow_the_backend_and_yield_to_the_command_line(monkeyp
 
 def test_a_preset_of_ones_own_as_windows_saves_it():
     Path("mes réglages/task").mkdir(parents=True)
-    text = "# @package _global_\ndefaults: [cartpole, _self_]\ntask: {decimation: 3, sim_dt: 1e-3}\n"
+    text = "defaults: [cartpole, _self_]\ntask: {decimation: 3, sim_dt: 1e-3}\n"
     Path("mes réglages/task/mine.yaml").write_text(text, "utf-8-sig", newline="\r\n")
     cfg = training_config(["task=mine"], Path("mes réglages"))
     assert (type(cfg.task).__name__, cfg.task.decimation, cfg.task.sim_dt) == ("Cartpole", 3, 0.001)

@@ -1,6 +1,6 @@
 """The Warp kernels that flag faults next to the physics, inside its graphs."""
 
-# mypy: disable-error-code="valid-type, index, attr-defined, arg-type, operator"
+# mypy: disable-error-code="valid-type, index, attr-defined, arg-type, operator, misc"
 
 import warp as wp
 from mujoco_warp import OverflowType

@@ -113,11 +113,11 @@ class MujocoBackend(Backend):
         self.param(name)
         self._write(self._params[name], values, mask)
 
-    def _write(self, arrays: tuple[np.ndarray, np.ndarray], values: Tensor, mask: Tensor, *columns: slice) -> None:
+    def _write(self, arrays: tuple[np.ndarray, np.ndarray], values: Tensor, mask: Tensor, columns: Any = ...) -> None:
         ids = np.flatnonzero(mask.numpy())
         rows = values.numpy()[ids]
         for array in arrays:
-            array[ids, *columns] = rows
+            array[ids, columns] = rows
         self._stale[ids] = True
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -49,12 +49,12 @@ def training_config(words: Sequence[str], config_dir: Path | None) -> TrainCfg:
             f"Unknown task {task!r}. {suggest(task, {*presets, *task_names()})} Your own is task=file.py:Class."
         )
 
-    groups = [f"task={task}" if is_preset else "~task", f"algo={algo}"]
+    groups = [f"task@_global_={_quoted(task)}" if is_preset else "~task@_global_", f"algo={algo}"]
     groups += [f"backend={backend}" if backend in _choices("backend", folders) else f"++env.backend={_quoted(backend)}"]
     groups += [f"hydra.searchpath=[{','.join(_quoted(f'file://{folder}') for folder in folders[1:])}]"]
     base = {"task_name": task, "task_class": task} | _compose("train", groups)
     given = _compose(None, overrides) | ({"run_dir": names["run_dir"]} if "run_dir" in names else {})
-    tuned = base.pop("tuned", {})
+    tuned: Any = base.pop("tuned", {})
     reject_unknown(tuned, ("cpu", "gpu"), "tuned.")
 
     # Choosing a backend can import torch and Warp, so mistakes are looked for first.

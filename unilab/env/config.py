@@ -1,6 +1,5 @@
 """`EnvCfg`: how a task is run."""
 
-import dataclasses
 import re
 from typing import Annotated, Any, Literal
 
@@ -35,10 +34,15 @@ def _device_name(value: Any) -> Any:
     return None if value is None else str(value)  # takes a torch.device too
 
 
-def _reject_unknown_fields(cls: type, data: Any) -> Any:
-    given = data if isinstance(data, dict) else getattr(data, "kwargs", None)
-    reject_unknown(given or (), (field.name for field in dataclasses.fields(cls)))
-    return data
+class Checked:
+    """A base for pydantic dataclasses, which makes the error for an unknown field suggest a known one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reject_unknown_fields(cls, data: Any) -> Any:
+        given = data if isinstance(data, dict) else getattr(data, "kwargs", None)
+        reject_unknown(given or (), vars(cls)["__dataclass_fields__"])
+        return data
 
 
 Count = Annotated[int, Field(ge=1)]
@@ -50,7 +54,7 @@ _CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=Tr
 
 
 @dataclass(config=_CONFIG, kw_only=True)
-class Randomize:
+class Randomize(Checked):
     """Gives one model field a random value per env, always starting from the model's nominal value."""
 
     field: str
@@ -66,11 +70,10 @@ class Randomize:
     inertia: bool = True
     """For "body_mass": whether the body's inertia scales with it."""
 
-    _known = model_validator(mode="before")(classmethod(_reject_unknown_fields))  # type: ignore[var-annotated]
 
 
 @dataclass(config=_CONFIG, kw_only=True)
-class EnvCfg:
+class EnvCfg(Checked):
     """Every field has a default, and an unknown one is an error. docs/configuration.md describes them all."""
 
     num_envs: Count = 256
@@ -100,7 +103,6 @@ class EnvCfg:
     obs_history: Annotated[int, Field(ge=1, le=MAX_FRAMES)] = 1
     action_delay: Annotated[_Delay | tuple[_Delay, _Delay], AfterValidator(_ordered)] = 0
 
-    _known = model_validator(mode="before")(classmethod(_reject_unknown_fields))  # type: ignore[var-annotated]
 
 
 def env_backend_kwargs(cfg: EnvCfg) -> dict[str, Any]:

@@ -49,6 +49,7 @@ class Graphs:
 
         def trace(segment: Segment) -> None:
             before = save()
+            load(before)  # which refreshes derived fields, as it will before the replay
             segment()
             calls.append(_Call(segment, before, save()))
 

@@ -74,7 +74,7 @@ def resolve(setting: Randomize, all_settings: Sequence[Randomize], sim: Sim) -> 
     if nominal.dtype.kind != "f" or field == "opt.timestep" or nominal.ndim > 2:
         raise ConfigError(f"Cannot randomize {field}: it is part of the model's structure. Choose a physical value.")
     rows, width = _rows(setting, model, len(nominal)), nominal.shape[1]
-    columns = np.array(setting.columns or _DEFAULT_COLUMNS.get(field, range(width)))
+    columns = np.array(setting.columns or _DEFAULT_COLUMNS.get(field) or range(width))
     if columns.min() < 0 or columns.max() >= width:
         raise ConfigError(f"Cannot randomize columns {setting.columns} of {field}: it has 0 to {width - 1}.")
     chosen = torch.tensor(nominal[np.ix_(rows, columns)])
@@ -83,7 +83,7 @@ def resolve(setting: Randomize, all_settings: Sequence[Randomize], sim: Sim) -> 
     if field == "geom_friction":
         _warn_if_friction_is_hidden(model, rows, ends.min(axis=0)[:, 0], ends.max(axis=0)[:, 0], all_settings)
 
-    follower, leaders, followers = None, np.zeros(0), np.zeros(0)
+    follower, leaders, followers = None, np.arange(0), np.arange(0)
     if field == "body_mass" and setting.inertia:
         follower, leaders, followers = "body_inertia", np.arange(len(rows)).repeat(3), 3 * rows[:, None] + range(3)
     elif field == "actuator_gainprm" and columns[0] == 0:

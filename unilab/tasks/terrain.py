@@ -15,7 +15,7 @@ from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from unilab.env.config import Positive
+from unilab.env.config import Checked, Positive
 from unilab.env.sim import Sim
 
 PERIOD = 4.0  # m, of each pattern
@@ -27,7 +27,7 @@ _COLOURS = ([0.55, 0.6, 0.65, 1], [0.7, 0.72, 0.75, 1])
 
 
 @dataclass(config=ConfigDict(extra="forbid", allow_inf_nan=False), kw_only=True)
-class Terrain:
+class Terrain(Checked):
     """The sizes are those of the hardest level; level k of n has k/n of each."""
 
     kinds: Annotated[tuple[Literal["slopes", "steps", "bumps"], ...], Field(min_length=1, max_length=6)] = (

@@ -75,7 +75,7 @@ def link_geoms(model: mujoco.MjModel, geoms: np.ndarray, body: int) -> np.ndarra
 
 
 def find_feet(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> list[int]:
-    """Of the limbs' last solid links, those that reach lowest in `data`'s pose. That leaves out arms, heads and tails."""
+    """Of the limbs' last solid links, those that reach lowest in `data`'s pose: not arms, heads or tails."""
     geoms, driven = solid_geoms(model, base), joint_actuators(model, base)
     links = {int(link) for link in model.body_weldid[model.geom_bodyid[geoms]]} - {base}
     inner = {ancestor for link in links for ancestor in lineage(model, link)[1:]}
@@ -126,4 +126,4 @@ def equality_rows(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[np.ndarra
     moved = np.zeros((model.nv, data.nefc))
     for dof, unit in enumerate(np.eye(model.nv) if data.ne else ()):
         mujoco.mj_mulJacVec(model, data, moved[dof], unit)
-    return data.efc_pos[: data.ne].copy(), (np.abs(moved[:, : data.ne]) > 5e-3).any(axis=1)
+    return data.efc_pos[: data.ne].copy(), np.abs(moved[:, : data.ne]).max(axis=1, initial=0) > 5e-3

@@ -81,7 +81,7 @@ def _foot_target(anchors: np.ndarray, tip: np.ndarray, num_feet: int) -> np.ndar
     hip = anchors[0]
     span = tip - hip
     if -span[2] < 0.4 * np.linalg.norm(span):  # legs drawn out to the side
-        return np.asarray(hip + [0.7 * span[0], 0.7 * span[1], -0.5 * np.linalg.norm(span)])
+        return np.asarray(hip + np.r_[0.7 * span[:2], -0.5 * np.linalg.norm(span)])
     # In side view, a straight leg's joints all lie close to the vertical through its hip.
     if np.ptp(anchors[:, 0]) < 0.2 * -span[2] and (num_feet <= 2 or abs(span[0]) < 0.2 * -span[2]):
         return np.asarray(tip - [0, 0, span[2] * (0.05 if num_feet <= 2 else 0.27)])
