@@ -5,10 +5,10 @@ task:
   robot: menagerie:agility_cassie
   kp: {.*: 100, .*pitch: 150, .*knee: 200, .*foot: 40}
   kd: {.*: 4, .*pitch: 6, .*knee: 8, .*foot: 2}
-  reward_weights: {alive: 1.5, gait: 1.0, pose: 2.0, height: 20}
+  reward_weights: {foot_lift: 4}
 
 tuned:
   cpu:
-    iterations: 500
+    iterations: 350
     ppo: {gamma: 0.98}
   gpu: {iterations: 1500}

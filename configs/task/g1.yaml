@@ -13,7 +13,7 @@ task:
   kp: {.*: 40, .*hip.*: 100, .*knee.*: 150, waist.*: 300}
   kd: {.*: 2, .*hip.*: 3, .*knee.*: 4, waist.*: 6}
   action_scale: 0.3
-  reward_weights: {alive: 1.5, gait: 1.0, pose: 2.0, height: 20}
+  reward_weights: {foot_lift: 4}
 
 tuned:
   cpu:

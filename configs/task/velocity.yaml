@@ -3,7 +3,7 @@ task_class: unilab.tasks.velocity:Velocity
 
 tuned:
   cpu:
-    iterations: 300
+    iterations: 200
     env: {num_envs: 512}
     ppo: {hidden_dims: [128, 128], init_std: 0.5, reward_scale: 0.05, gamma: 0.97, desired_kl: 0.02, entropy_coef: 0.002}
   gpu:

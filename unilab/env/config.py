@@ -71,7 +71,6 @@ class Randomize(Checked):
     """For "body_mass": whether the body's inertia scales with it."""
 
 
-
 @dataclass(config=_CONFIG, kw_only=True)
 class EnvCfg(Checked):
     """Every field has a default, and an unknown one is an error. docs/configuration.md describes them all."""
@@ -102,7 +101,6 @@ class EnvCfg(Checked):
 
     obs_history: Annotated[int, Field(ge=1, le=MAX_FRAMES)] = 1
     action_delay: Annotated[_Delay | tuple[_Delay, _Delay], AfterValidator(_ordered)] = 0
-
 
 
 def env_backend_kwargs(cfg: EnvCfg) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""The height of a scene's ground, as a lookup on the device that is the same on every backend."""
+"""A scene's ground, and its height as a lookup on the device that is the same on every backend."""
 
 import math
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -10,17 +11,30 @@ from torch import Tensor
 
 from unilab.env.sim import Sim
 
+EVERYTHING = 2**31 - 1  # as a collision mask
 _FINEST_CELL = 0.025  # m
 _MAX_CELLS = 600_000  # a larger scene gets coarser cells
 _SLOPED_PLANE_REACH = 30.0  # m
 
 
-def ground_geoms(model: mujoco.MjModel) -> np.ndarray:
-    """The ids of the geoms that are fixed to the world and can collide."""
-    collides = (model.geom_contype | model.geom_conaffinity) != 0
+def add_ground(spec: mujoco.MjSpec, **attributes: Any) -> mujoco.MjsGeom:
+    """A geom in the world that everything collides with, whatever the robot's <default> says of geoms."""
+    plain = {"contype": EVERYTHING, "conaffinity": EVERYTHING, "priority": 0, "group": 0, "margin": 0, "gap": 0}
+    pose = {"pos": [0, 0, 0], "quat": [1, 0, 0, 0], "fromto": [np.nan] * 6}
+    return spec.worldbody.add_geom(**plain | pose | {"rgba": [0.5, 0.5, 0.5, 1], "material": ""} | attributes)
+
+
+def colliders(model: mujoco.MjModel) -> np.ndarray:
+    """A mask of the geoms that can collide, by `contype` and `conaffinity` or in a <pair>."""
+    collides: np.ndarray = (model.geom_contype | model.geom_conaffinity) != 0
     collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
+    return collides
+
+
+def ground_geoms(model: mujoco.MjModel) -> np.ndarray:
+    """The ids of the colliders that are fixed to the world."""
     mocap = model.body_mocapid[model.body_rootid[model.geom_bodyid]] >= 0
-    return np.flatnonzero(collides & (model.body_weldid[model.geom_bodyid] == 0) & ~mocap)
+    return np.flatnonzero(colliders(model) & (model.body_weldid[model.geom_bodyid] == 0) & ~mocap)
 
 
 class HeightMap:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from unilab.env.config import Checked, Positive
 from unilab.env.sim import Sim
+from unilab.tasks.ground import add_ground
 
 PERIOD = 4.0  # m, of each pattern
 TILE = 6.0  # m: one period, and a margin for the feet and the height scan
@@ -71,7 +72,7 @@ def _bumps(rng: np.random.Generator) -> np.ndarray:
 def _add_heightfield(spec: mujoco.MjSpec, name: str, centre: np.ndarray, heights: np.ndarray) -> None:
     size = [TILE / 2, TILE / 2, np.ptp(heights), 0.5]
     spec.add_hfield(name=name, size=size, nrow=len(heights), ncol=len(heights), userdata=heights.ravel())
-    spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_HFIELD, hfieldname=name, pos=centre, rgba=_COLOURS[0])
+    add_ground(spec, type=mujoco.mjtGeom.mjGEOM_HFIELD, hfieldname=name, pos=centre, rgba=_COLOURS[0])
 
 
 def _add_steps(spec: mujoco.MjSpec, centre: np.ndarray, rise: float) -> None:
@@ -80,9 +81,7 @@ def _add_steps(spec: mujoco.MjSpec, centre: np.ndarray, rise: float) -> None:
     def box(offset: np.ndarray, half_width: np.ndarray, step: int) -> None:
         low, high = np.maximum(offset - half_width, -TILE / 2), np.minimum(offset + half_width, TILE / 2)
         position, size = [*(low + high) / 2, step * rise - 0.25], [*(high - low) / 2, 0.25]
-        spec.worldbody.add_geom(
-            type=mujoco.mjtGeom.mjGEOM_BOX, pos=centre + position, size=size, rgba=_COLOURS[step % 2]
-        )
+        add_ground(spec, type=mujoco.mjtGeom.mjGEOM_BOX, pos=centre + position, size=size, rgba=_COLOURS[step % 2])
 
     box(np.zeros(2), np.full(2, TILE), 0)
     for step in range(1, _STEPS + 1):

@@ -48,18 +48,18 @@ class Velocity(LeggedTask):
     """Let the policy see the ground's height on a grid around the base."""
 
     reward_weights: dict[str, float] = {
-        "alive": 0.5,
+        "alive": 1.5,
         "track_velocity": 2.5,
-        "track_yaw": 1.0,
-        "gait": 0.6,
-        "foot_lift": 1.0,
+        "track_yaw": 1.5,
+        "gait": 1.0,
+        "foot_lift": 2.5,
         "slip": 0.2,
         "tilt": 4.0,
-        "height": 8.0,
+        "height": 12.0,
         "bounce": 0.5,
         "wobble": 0.02,
-        "pose": 0.5,
-        "action_rate": 0.04,
+        "pose": 1.0,
+        "action_rate": 0.2,
         "torque": 0.1,
     }
 
@@ -128,14 +128,14 @@ class Velocity(LeggedTask):
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         swing = (self._clock(sim) + self.foot_phase).sin()  # positive while a foot should be in the air
         contact = self._feet("contact")[..., 0] > 0
-        too_low = (swing - self._foot_heights() / self.lift).clamp(min=0) * (swing > 0)
+        off_arc = (swing - self._foot_heights() / self.lift).clamp(-0.7, 1.2) * (swing > 0)
         torque = sim.actuator_force.index_select(1, self.servos) / self.usual_torque
         return {
             "alive": torch.ones_like(self.base_height),
             "track_velocity": (-2.5 * self.error[:, 0]).exp(),
-            "track_yaw": (-2.0 * self.error[:, 1]).exp(),
+            "track_yaw": (-1.5 * self.error[:, 1]).exp(),
             "gait": torch.where(contact, -swing, swing).mean(dim=1),
-            "foot_lift": -too_low.square().mean(dim=1),
+            "foot_lift": -off_arc.square().mean(dim=1),
             "slip": -(self._feet("velocity")[..., :2].square().sum(dim=2) * contact).mean(dim=1),
             "tilt": -sim.sensor("up")[:, :2].square().sum(dim=1),
             "height": -(self.base_height / self.tall - 1).square(),

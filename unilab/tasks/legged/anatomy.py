@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError, suggest
+from unilab.tasks.ground import colliders
 
 _JOINT, _GEOM, _TRANSMISSION = mujoco.mjtJoint, mujoco.mjtGeom, mujoco.mjtTrn
 
@@ -41,6 +42,8 @@ def find_base(model: mujoco.MjModel) -> int:
     names = " or ".join(repr(model.body(body).name) for body in free or roots)
     if free:
         raise ConfigError(f"The model has several robots. Set task.base to the one to train: {names}.")
+    if model.body_jntnum[roots].all():
+        raise ConfigError(f"The robot hangs from the world by the joints of {names}. Replace them with a <freejoint/>.")
     raise ConfigError(
         f"The robot has no <freejoint/>, so it is fixed to the world. Set task.base to {names} to add one."
     )
@@ -63,9 +66,8 @@ def leg_joints(model: mujoco.MjModel, foot: int) -> list[int]:
 def solid_geoms(model: mujoco.MjModel, base: int) -> np.ndarray:
     """The robot's geoms that can collide, by mask or in a <pair>; all of them in a model drawn with none."""
     own = model.body_rootid[model.geom_bodyid] == base
-    collides = (model.geom_contype | model.geom_conaffinity) != 0
-    collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
-    return np.flatnonzero(own & collides if (own & collides).any() else own)
+    solid = own & colliders(model)
+    return np.flatnonzero(solid if solid.any() else own)
 
 
 def link_geoms(model: mujoco.MjModel, geoms: np.ndarray, body: int) -> np.ndarray:
@@ -90,15 +92,16 @@ def find_feet(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> list[int
     return tips
 
 
-def sole_geoms(model: mujoco.MjModel, data: mujoco.MjData, base: int, foot: int, tolerance: float) -> np.ndarray:
-    """The geoms that touch the ground in `data`'s pose: the foot's, and those of a heel behind a toe joint."""
-    geoms = solid_geoms(model, base)
-    own = link_geoms(model, geoms, foot)
-    if not len(own):
-        raise ConfigError(f"The foot {model.body(foot).name!r} has no geom that collides. Name others in task.feet.")
-    candidates = np.r_[own, link_geoms(model, geoms, model.body_parentid[model.body_weldid[foot]])]
-    soles: np.ndarray = candidates[bottoms(model, data, candidates) < bottoms(model, data, own).min() + tolerance]
-    return soles
+def soles(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Iterable[int]) -> list[np.ndarray]:
+    """For each foot, the geoms that touch the ground in `data`'s pose: its own, and a heel's behind a toe joint."""
+    geoms, result = solid_geoms(model, base), []
+    for foot in feet:
+        own = link_geoms(model, geoms, foot)
+        candidates = np.r_[own, link_geoms(model, geoms, model.body_parentid[model.body_weldid[foot]])]
+        lowest = bottoms(model, data, own).min()
+        tolerance = 1e-4 + 0.015 * abs(data.xpos[base, 2] - lowest)
+        result.append(candidates[np.abs(bottoms(model, data, candidates) - lowest) < tolerance])
+    return result
 
 
 def bottoms(model: mujoco.MjModel, data: mujoco.MjData, geoms: Iterable[int]) -> np.ndarray:

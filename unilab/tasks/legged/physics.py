@@ -7,15 +7,16 @@ import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError
+from unilab.tasks.ground import EVERYTHING, add_ground
 
+FLOOR = "unilab_floor"
 CONTROL_PERIOD = 0.02  # s
-_EVERYTHING = 2**31 - 1  # as a collision mask
 _DECIMATIONS = (4, 5, 8, 10, 20, 40)
 
 
 def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
     spec.add_texture(
-        name="unilab_floor",
+        name=FLOOR,
         type=mujoco.mjtTexture.mjTEXTURE_2D,
         builtin=mujoco.mjtBuiltin.mjBUILTIN_CHECKER,
         rgb1=[0.55, 0.6, 0.65],
@@ -23,10 +24,10 @@ def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
         width=64,
         height=64,
     )
-    material = spec.add_material(name="unilab_floor", texrepeat=[2, 2], texuniform=True)
-    material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = "unilab_floor"
+    material = spec.add_material(name=FLOOR, texrepeat=[2, 2], texuniform=True)
+    material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = FLOOR
     plane = mujoco.mjtGeom.mjGEOM_PLANE
-    return spec.worldbody.add_geom(name="unilab_floor", type=plane, size=[0, 0, 0.1], material="unilab_floor")
+    return add_ground(spec, name=FLOOR, type=plane, size=[0, 0, 0.1], material=FLOOR)
 
 
 def set_colliders(
@@ -38,7 +39,7 @@ def set_colliders(
 ) -> None:
     """Let the ground meet the soles and, unless `feet_only`, the robot's `others`, which then also meet as before."""
     for geom in ground:
-        geom.contype = geom.conaffinity = _EVERYTHING
+        geom.contype = geom.conaffinity = EVERYTHING
         geom.priority = 0
     for geom in (*soles, *others):
         if feet_only or not (geom.contype or geom.conaffinity):

@@ -15,7 +15,7 @@ from unilab.env.config import Count, Positive, Randomize
 from unilab.env.task import Task
 from unilab.errors import ConfigError, suggest
 from unilab.tasks.ground import ground_geoms
-from unilab.tasks.legged import anatomy, physics, servos, stance
+from unilab.tasks.legged import anatomy, edits, physics, servos, stance
 from unilab.tasks.legged.servos import PerJoint
 from unilab.tasks.robots import load_robot
 from unilab.tasks.terrain import Terrain
@@ -24,8 +24,6 @@ log = logging.getLogger(__name__)
 
 STAND = "unilab_stand"
 """The keyframe of the standing pose, with the soles at height zero."""
-IMU = "unilab_imu"
-"""A site at the base's origin, upright in that pose."""
 
 _DEFAULT_ROBOT = Path(__file__).parents[1] / "models" / "quadruped.xml"
 _Names = Annotated[list[str], Field(min_length=1)]
@@ -62,37 +60,33 @@ class LeggedTask(Task):
     def build(self) -> mujoco.MjSpec:
         spec = load_robot(self.robot or str(_DEFAULT_ROBOT))
         self.robot = self.robot and _absolute(self.robot)
-        model = _compile_with_names(spec)
+        model = edits.compile_with_names(spec)
         base = anatomy.find_base(model) if self.base is None else anatomy.find_id(model, "body", self.base, "base")
         self.base = model.body(base).name
         if not anatomy.is_free(model, base):
-            model = _add_free_joint(spec, model, base)
+            model = edits.add_free_joint(spec, model, base)
         report = {"base": f"{self.base}, of a robot of {model.body_subtreemass[base]:.3g} kg"}
+        report["removed"] = f"the model's sensors ({model.nsensor}) and keyframes ({model.nkey})"
 
         data, feet = self._stand(model, base, report)
-        clearance = data.xpos[base, 2] - anatomy.bottoms(
-            model, data, anatomy.link_geoms(model, anatomy.solid_geoms(model, base), feet[0])
-        ).min(initial=np.inf)
-        soles = [anatomy.sole_geoms(model, data, base, foot, 0.015 * abs(clearance)) for foot in feet]
+        soles = anatomy.soles(model, data, base, feet)
         clearance = data.xpos[base, 2] - anatomy.bottoms(model, data, np.concatenate(soles)).min()
         if clearance < 1e-3:
-            raise ConfigError(
-                f"In the standing pose, the feet {self.feet} are not below the base. Set task.pose or task.feet."
-            )
+            raise ConfigError(f"The feet {self.feet} are not below the base when standing. Set task.pose or task.feet.")
         self.height = self.height or round(float(clearance), 4)
         report["height"] = f"{self.height:.3f} m"
         data.qpos[model.jnt_qposadr[model.body_jntadr[base]] + 2] = clearance
         mujoco.mj_kinematics(model, data)
 
-        _add_sensors(spec, model, data, base, soles, report)
+        edits.replace_sensors(spec, model, data, base, soles)
         targets, shake = self._make_servos(spec, model, data, base, report)
         self._set_contacts(spec, model, base, np.concatenate(soles), report)
         for key in list(spec.keys):
             spec.delete(key)
         spec.add_key(name=STAND, qpos=data.qpos, ctrl=targets)
         self._set_time_step(spec, model, shake, report)
-        if self.terrain:
-            spec.delete(spec.geom("unilab_floor"))
+        if self.terrain:  # only now, since the time step was tried on a flat floor
+            spec.delete(spec.geom(physics.FLOOR))
             self.terrain.add_to(spec, self.rng)
 
         rows = "".join(f"\n  {name:<12}{text}" for name, text in report.items())
@@ -123,11 +117,12 @@ class LeggedTask(Task):
                 raise ConfigError(
                     f"task.feet names {model.body(foot).name!r}, which is not on a limb of {self.base!r}."
                 )
-            anatomy.sole_geoms(model, data, base, foot, 0.0)
+            if not len(anatomy.link_geoms(model, anatomy.solid_geoms(model, base), foot)):
+                raise ConfigError(f"task.feet names {model.body(foot).name!r}, which has no collider. Name its parent.")
         source = "task.pose over " * (self.pose is not None)
         if key is None and self.pose is None:
             stance.bend_legs(model, data, base, feet)
-            source += "the legs' geometry (there is no keyframe)"
+            source += "the legs' geometry (no keyframe is named home or stand)"
         else:
             source += "the model as drawn" if key is None else f"keyframe {model.key(key).name or key!r}"
         self.pose = apply_setting()
@@ -180,12 +175,10 @@ class LeggedTask(Task):
         report["joints"] = (
             f"{len(self.joints)} driven, {len(usable) - len(self.joints)} held; {motors} motors became servos"
         )
-        width = max(map(len, self.joints))
         for joint in self.joints:
-            angle = data.joint(joint).qpos[0]
-            report["joints"] += (
-                f"\n    {joint:<{width}}  pose {angle:6.3f}  kp {kp[joint]:<6.4g} kd {kd[joint]:<6.3g} action_scale {scales[joint]:.3g}"
-            )
+            values = f"pose {data.joint(joint).qpos[0]:6.3f}  kp {kp[joint]:<6.4g} kd {kd[joint]:<6.3g}"
+            name = joint.ljust(max(map(len, self.joints)))
+            report["joints"] += f"\n    {name}  {values} action_scale {scales[joint]:.3g}"
         return np.array([data.joint(joint).qpos[0] for joint in usable]), np.array(
             [scales.get(joint, 0) for joint in usable]
         )
@@ -231,67 +224,6 @@ def _absolute(robot: str) -> str:
 def _drives_another_robot(model: mujoco.MjModel, actuator: int, base: int) -> bool:
     on_joint = model.actuator_trntype[actuator] == mujoco.mjtTrn.mjTRN_JOINT
     return bool(on_joint and model.body_rootid[model.jnt_bodyid[model.actuator_trnid[actuator, 0]]] != base)
-
-
-def _compile_with_names(spec: mujoco.MjSpec) -> mujoco.MjModel:
-    """Sensors, settings and messages all need names."""
-    spec.compiler.fusestatic = False  # it would renumber the bodies
-    for kind, elements in {"body": spec.bodies, "joint": spec.joints, "geom": spec.geoms}.items():
-        for index, element in enumerate(elements):
-            element.name = element.name or f"{kind}#{index}"
-    return spec.compile()
-
-
-def _add_free_joint(spec: mujoco.MjSpec, model: mujoco.MjModel, base: int) -> mujoco.MjModel:
-    name = model.body(base).name
-    if model.body_parentid[base] or model.body_jntnum[base]:
-        raise ConfigError(
-            f"task.base={name!r} must be a child of the world, with a free joint or with no joint at all."
-        )
-    spec.body(name).add_freejoint(name="unilab_root")
-    address = int(model.jnt_qposadr[model.jnt_bodyid > base].min(initial=model.nq))
-    for key in spec.keys:
-        key.qpos = np.insert(model.key_qpos[key.id], address, np.r_[model.body_pos[base], model.body_quat[base]])
-        key.qvel = []
-    return spec.compile()
-
-
-def _add_sensors(
-    spec: mujoco.MjSpec,
-    model: mujoco.MjModel,
-    data: mujoco.MjData,
-    base: int,
-    soles: Sequence[np.ndarray],
-    report: dict[str, str],
-) -> None:
-    """Replace the model's sensors, each of which would cost time in every substep, with those of a legged task."""
-    report["removed"] = f"the model's {model.nsensor} sensors and {model.nkey} keyframes"
-    for sensor in list(spec.sensors):
-        spec.delete(sensor)
-    kinds, objects = mujoco.mjtSensor, mujoco.mjtObj
-
-    def on_site(name: str, kind: mujoco.mjtSensor, site: str) -> None:
-        spec.add_sensor(name=name, type=kind, objtype=objects.mjOBJ_SITE, objname=site)
-
-    upright = np.zeros(4)
-    mujoco.mju_quatZ2Vec(upright, data.xmat[base, 6:])
-    spec.body(model.body(base).name).add_site(name=IMU, pos=[0, 0, 0], quat=upright, group=5)
-    on_site("velocity", kinds.mjSENS_VELOCIMETER, IMU)
-    on_site("gyro", kinds.mjSENS_GYRO, IMU)
-    on_site("forward", kinds.mjSENS_FRAMEXAXIS, IMU)
-    world = {"objtype": objects.mjOBJ_XBODY, "objname": "world"}
-    spec.add_sensor(name="up", type=kinds.mjSENS_FRAMEZAXIS, **world, reftype=objects.mjOBJ_SITE, refname=IMU)
-    for index, geoms in enumerate(soles):
-        body, name = int(model.geom_bodyid[geoms].max()), f"foot{index}"
-        centre = (data.geom_xpos[geoms].mean(axis=0) - data.xpos[body]) @ data.xmat[body].reshape(3, 3)
-        spec.body(model.body(body).name).add_site(name=f"unilab_{name}", pos=centre, group=5)
-        on_site(f"{name}_position", kinds.mjSENS_FRAMEPOS, f"unilab_{name}")
-        on_site(f"{name}_velocity", kinds.mjSENS_FRAMELINVEL, f"unilab_{name}")
-        subtree = {
-            "objtype": objects.mjOBJ_XBODY,
-            "objname": model.body(model.body_weldid[model.geom_bodyid[geoms].min()]).name,
-        }
-        spec.add_sensor(name=f"{name}_contact", type=kinds.mjSENS_CONTACT, intprm=[1, 0, 1], **subtree)  # a count
 
 
 def _usual_randomization(base: str, soles: Sequence[str], height: float) -> list[Randomize]:

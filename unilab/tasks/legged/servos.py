@@ -53,11 +53,13 @@ def gains(model: mujoco.MjModel, actuator: int, mass: float, height: float) -> t
     limit = np.abs(torque_range(model, actuator)).min()
     if model.jnt_actfrclimited[joint]:
         limit = min(limit, np.abs(model.jnt_actfrcrange[joint]).min())
-    # Stiff enough to hold the robot's weight at the length of a leg, but not saturated by an ordinary action.
-    kp = min(1.2 * mass * 9.81 * height, 1.5 * limit)
-    if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE:
-        kp = min(10 * mass * 9.81 / height, 5 * limit / height)
-    return float(f"{kp:.3g}"), float(f"{0.1 * kp * np.sqrt(height / 9.81):.3g}")
+    # Stiff enough to hold the robot's weight at the length of a leg, and to swing the joint's own inertia in time with
+    # a stride, but not saturated by an ordinary action. A slide joint moves a third of a leg where a hinge turns 1 rad.
+    lever = height / 3 if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE else 1.0
+    inertia, pendulum_time = 1 / model.dof_invweight0[model.jnt_dofadr[joint]], np.sqrt(height / 9.81)
+    kp = min(max(1.2 * mass * 9.81 * height / lever**2, 20 * inertia / pendulum_time**2), 1.5 * limit / lever)
+    kd = max(0.1 * kp * pendulum_time, 0.7 * np.sqrt(kp * inertia))
+    return float(f"{kp:.3g}"), float(f"{kd:.3g}")
 
 
 def make_servo(spec_actuator: mujoco.MjsActuator, model: mujoco.MjModel, actuator: int, kp: float, kd: float) -> None:

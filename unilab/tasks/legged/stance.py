@@ -14,8 +14,9 @@ _MAX_GAP = 0.005  # m or rad, in a closed chain
 
 
 def standing_key(model: mujoco.MjModel) -> int | None:
+    """The keyframe with a name for standing, or the only one. The first of several others might be a squat."""
     names = [model.key(key).name.lower() for key in range(model.nkey)]
-    return next((names.index(name) for name in _KEY_NAMES if name in names), 0 if names else None)
+    return next((names.index(name) for name in _KEY_NAMES if name in names), 0 if len(names) == 1 else None)
 
 
 def bend_legs(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int]) -> None:
@@ -82,9 +83,12 @@ def _foot_target(anchors: np.ndarray, tip: np.ndarray, num_feet: int) -> np.ndar
     span = tip - hip
     if -span[2] < 0.4 * np.linalg.norm(span):  # legs drawn out to the side
         return np.asarray(hip + np.r_[0.7 * span[:2], -0.5 * np.linalg.norm(span)])
-    # In side view, a straight leg's joints all lie close to the vertical through its hip.
-    if np.ptp(anchors[:, 0]) < 0.2 * -span[2] and (num_feet <= 2 or abs(span[0]) < 0.2 * -span[2]):
-        return np.asarray(tip - [0, 0, span[2] * (0.05 if num_feet <= 2 else 0.27)])
+    # The leg in side view, from the last of the joints that make up the hip.
+    leg = anchors[np.flatnonzero(anchors[:, 2] > hip[2] + 0.05 * span[2])[-1] :, ::2]
+    if tip[2] < anchors[-1, 2] + 0.25 * span[2]:  # the last link is a shank, and not a foot that points ahead
+        leg = np.r_[leg, [tip[::2]]]
+    if np.linalg.norm(leg[-1] - leg[0]) > 0.95 * np.linalg.norm(np.diff(leg, axis=0), axis=1).sum():  # it is straight
+        return np.asarray(tip - [0, 0, span[2] * (0.05 if num_feet <= 2 else 0.25)])
     return tip
 
 

@@ -1,0 +1,297 @@
+"""What the velocity task infers from MJCF files as people really have them."""
+
+import re
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import pytest
+import torch
+
+import unilab
+from support import ROOT, constant, menagerie, only, rollout
+
+QUADRUPED = (ROOT / "unilab/tasks/models/quadruped.xml").read_text()
+NO_KEYFRAME = re.sub(r"<keyframe>.*</keyframe>", "", QUADRUPED, flags=re.S)
+FEET = [f"{end}_{side}_shank" for end in ("front", "rear") for side in ("left", "right")]
+CALM = {"push_speed": 0, "noise": 0, "randomize": []}
+
+
+def make(xml, backend="cpu", device=None, **options):
+    Path("robot.xml").write_text(xml)
+    return unilab.make(
+        "velocity", {"robot": "robot.xml", **CALM, **options}, num_envs=4, backend=backend, device=device
+    )
+
+
+def in_world(xml, text):
+    return xml.replace("<worldbody>", f"<worldbody>{text}")
+
+
+def assert_stands(env, steps=60):
+    assert not any(env.step(constant(env)).terminated.any() for _ in range(steps))
+    assert env.task.base_height.tolist() == pytest.approx([env.task.height] * env.num_envs, rel=0.2)
+    assert env.stats()["diverged"] == 0
+
+
+def robot(torso, limbs, actuators, extra=""):
+    motors = "".join(f'<motor joint="{name}" gear="60" ctrlrange="-1 1"/>' for name in actuators)
+    return f"""<mujoco><default><geom type="capsule" size="0.025"/><joint axis="0 1 0" armature="0.02"/></default>
+        <worldbody><body pos="0 0 1"><freejoint/><geom type="box" size="{torso}"/>{limbs}</body></worldbody>
+        <actuator>{motors}</actuator>{extra}</mujoco>"""
+
+
+def link(joint, to, inside="", pos="0 0 0", attributes=""):
+    return f'<body pos="{pos}"><joint name="{joint}" {attributes}/><geom fromto="0 0 0 {to}"/>{inside}</body>'
+
+
+def biped():
+    """Drawn with straight legs and hanging arms; no keyframe, and only its joints have names."""
+    limbs, down = "", "0 0 -0.3"
+    for side, y in (("l", 0.1), ("r", -0.1)):
+        foot = f'<body pos="{down}"><joint name="ankle_{side}"/><geom type="box" pos="0 0 -0.03" size="0.12 0.04 0.02"/></body>'
+        leg = link(f"hip_{side}", down, link(f"knee_{side}", down, foot, down, 'range="0 140"'))
+        limbs += f'<body pos="0 {y} -0.1"><joint name="roll_{side}" axis="1 0 0"/><geom type="sphere"/>{leg}</body>'
+        limbs += link(f"arm_{side}", "0 0 -0.45", pos=f"0 {2 * y} 0.1")
+    return robot("0.06 0.1 0.12", limbs, [f"{j}_{s}" for j in ("arm", "ankle", "knee", "hip", "roll") for s in "rl"])
+
+
+def hexapod():
+    """Drawn with its legs straight out to the sides."""
+    limbs, names = "", []
+    for index, (x, side) in enumerate((x, side) for x in (-0.2, 0, 0.2) for side in (1, -1)):
+        out, lift = f"0 {0.15 * side} 0", 'axis="1 0 0"'
+        leg = link(f"lift{index}", out, link(f"bend{index}", out, "", out, lift), f"0 {0.05 * side} 0", lift)
+        limbs += link(f"swing{index}", f"0 {0.05 * side} 0", leg, f"{x} {0.1 * side} 0", 'axis="0 0 1"')
+        names += [f"{joint}{index}" for joint in ("swing", "lift", "bend")]
+    return robot("0.22 0.1 0.02", limbs, names)
+
+
+# A hinge, a passive ball joint, a slide joint and another hinge under a free base, with a loop closed between two.
+LINKAGE = robot(
+    "0.1 0.1 0.03",
+    """<body name="crank" pos="0.1 0 0"><joint name="crank"/><geom fromto="0 0 0 0 0 -0.2"/>
+         <body name="rod" pos="0 0 -0.1"><joint name="ball" type="ball" damping="0.01"/>
+           <geom fromto="0 0 0 -0.2 0 0" size="0.01" contype="0" conaffinity="0"/></body></body>
+       <body name="piston" pos="-0.1 0 0"><joint name="slide" type="slide" axis="1 0 0" damping="1"/><geom type="sphere"/>
+         <body name="paddle"><joint name="paddle" axis="1 0 0"/><geom fromto="0 0 0 0 0 -0.2"/></body></body>""",
+    ["paddle", "crank"],
+    '<equality><connect body1="rod" body2="piston" anchor="-0.2 0 0"/></equality>',
+)
+
+
+def test_the_default_robot_is_read_and_reported(caplog):
+    with caplog.at_level("INFO", "unilab"):
+        env = unilab.make("velocity", CALM, num_envs=4, backend="cpu")
+    assert (env.task.base, env.task.feet, env.num_actions) == ("trunk", FEET, 12)
+    assert env.task.height == pytest.approx(0.4 * np.cos(0.8) + 0.022, abs=1e-4)
+    for line in (
+        "front_left_knee +pose -1.600 +kp",
+        "12 motors became servos",
+        "a floor was added",
+        "euler -> implicitfast",
+    ):
+        assert re.search(line, caplog.text)
+    assert_stands(env)
+    np.testing.assert_array_equal(env.sim.model.actuator_forcerange, [[-25, 25]] * 12)
+
+
+def test_a_scene_with_includes_meshes_and_a_floor_of_its_own_as_windows_saves_it():
+    folder = Path("mon robot é")
+    (folder / "meshes").mkdir(parents=True)
+    (folder / "meshes/toe.obj").write_text(
+        "v .02 .02 0\nv -.02 .02 0\nv 0 -.02 0\nv 0 0 -.03\nf 1 2 3\nf 1 4 2\nf 2 4 3\nf 3 4 1\n"
+    )
+    body = QUADRUPED.replace('type="sphere" pos', 'type="mesh" mesh="toe" pos').replace(
+        '"radian"', '"radian" meshdir="meshes"'
+    )
+    scene = """<mujoco><include file="body.xml"/><asset><mesh file="toe.obj"/></asset><worldbody>
+        <geom type="box" pos="0 0 -2" size="9 9 0.5"/><body pos="3 0 -1"><freejoint/><geom type="sphere" size="0.1"/></body></worldbody></mujoco>"""
+    for name, text in (("body.xml", body), ("scene.xml", scene)):
+        (folder / name).write_text(text, "utf-8-sig", newline="\r\n")
+    env = unilab.make("velocity", {"robot": str(folder / "scene.xml"), **CALM}, num_envs=4, backend="cpu")
+    assert_stands(env)
+    assert env.sim.qpos[0, 2].item() == pytest.approx(-1.5 + 0.3, abs=0.05)
+
+
+def test_a_model_that_collides_only_through_pairs():
+    pairs = "".join(f'<pair geom1="ground" geom2="{foot.replace("shank", "foot")}"/>' for foot in FEET)
+    xml = QUADRUPED.replace('<geom type="capsule"', '<geom contype="0" conaffinity="0" type="capsule"')
+    xml = in_world(xml, '<geom name="ground" type="plane" size="0 0 1"/>').replace(
+        "<actuator>", f"<contact>{pairs}</contact><actuator>"
+    )
+    assert_stands(make(xml))
+    assert_stands(make(xml, terrain={"kinds": ["bumps"], "levels": 1, "bump_height": 0.01}, collisions="all"))
+
+
+@pytest.mark.parametrize(
+    ("xml", "feet"), [(NO_KEYFRAME, 4), (re.sub(r' range="[^"]*"', "", NO_KEYFRAME), 4), (hexapod(), 6)]
+)
+def test_a_robot_with_no_keyframe_gets_bent_legs_to_stand_on(xml, feet):
+    env = make(xml)
+    assert len(env.task.feet) == feet
+    assert all(abs(angle) > 1 for joint, angle in env.task.pose.items() if "knee" in joint)
+    assert env.task.foot_phase.bool().sum() == feet / 2
+    assert_stands(env)
+
+
+def test_a_biped_stands_on_level_feet_and_not_on_its_hands():
+    env = make(biped(), kp=400)
+    model, pose = env.sim.model, env.task.pose
+    assert [model.joint(model.body(foot).jntadr[0]).name for foot in env.task.feet] == ["ankle_l", "ankle_r"]
+    assert 0.3 < pose["knee_l"] < 1
+    assert pose["hip_l"] + pose["knee_l"] + pose["ankle_l"] == pytest.approx(0, abs=0.01)
+    assert_stands(env, steps=25)
+
+
+def test_an_action_drives_the_joint_of_its_name_whatever_the_actuators_order():
+    for joints in (None, ["knee_l", "hip_r"]):
+        env = make(biped(), joints=joints)
+        names, model = env.task.joints, env.sim.model
+        assert names[:2] == (joints or ["arm_r", "arm_l"])
+        action = constant(env)
+        action[:, names.index("knee_l")] = 1
+        env.step(action)
+        for actuator, target in enumerate(env.sim.ctrl[0].tolist()):
+            joint = model.joint(model.actuator_trnid[actuator, 0]).name
+            assert target == pytest.approx(env.task.pose[joint] + 0.25 * (joint == "knee_l"), abs=1e-6)
+
+
+def test_a_geared_servo_exerts_the_torque_that_it_did():
+    xml = QUADRUPED.replace('<motor ctrlrange="-25 25"/>', '<position kp="10" kv="0.2" gear="2" forcerange="-3 3"/>')
+    xml = xml.replace("<motor ", "<position ")
+    ours, original = make(xml).sim.model, mujoco.MjModel.from_xml_string(xml)
+    torques = []
+    for model, gear in ((ours, 1), (original, 2)):
+        data = mujoco.MjData(model)
+        data.qvel[6:], data.ctrl[:] = 0.5, gear * np.linspace(-0.3, 0.3, 12)
+        mujoco.mj_forward(model, data)
+        torques.append(data.qfrc_actuator)
+    np.testing.assert_allclose(*torques, atol=1e-9)
+    assert torques[0].max() == 6
+
+
+def test_every_inferred_setting_takes_an_override():
+    settings = {
+        "base": "trunk",
+        "feet": FEET[:2],
+        "height": 0.25,
+        "kp": {".*": 30, ".*knee": 50},
+        "kd": 2,
+        "decimation": 8,
+    }
+    env = make(QUADRUPED, **settings, pose={".*pitch": 0.7}, action_scale=0.5, keep_solver=True, collisions="all")
+    model = env.sim.model
+    assert model.actuator_gainprm[:3, 0].tolist() == [30, 30, 50] and model.actuator_biasprm[0, 2] == -2
+    assert (model.opt.timestep, model.opt.integrator, env.task.tall) == (0.0025, mujoco.mjtIntegrator.mjINT_EULER, 0.25)
+    assert env.task.foot_phase.shape == (2,) and model.geom_contype.all()
+    env.step(constant(env, 1.0))
+    assert env.sim.ctrl[0, :3].tolist() == pytest.approx([0.5, 1.2, -1.1])
+
+
+def test_a_fixed_robot_is_freed_when_its_base_is_named():
+    xml = QUADRUPED.replace('<freejoint name="root"/>', "").replace("0 0 0.3 1 0 0 0", "")
+    with pytest.raises(unilab.ConfigError, match=r"Set task\.base to 'trunk'"):
+        make(xml)
+    env = make(xml, base="trunk")
+    assert env.task.pose["rear_left_knee"] == -1.6
+    assert_stands(env)
+
+
+@pytest.mark.parametrize(
+    ("xml", "options", "message"),
+    [
+        (re.sub("<motor name.*", "", QUADRUPED), {}, "no actuator"),
+        (robot("0.1 0.1 0.1", link("tail", "0 0 -0.3"), ["tail"]), {}, r"task\.feet"),
+        (
+            QUADRUPED.replace("<actuator>", '<actuator><adhesion name="glue" body="trunk" ctrlrange="0 1"/>'),
+            {},
+            r"glue.*task\.joints",
+        ),
+        (QUADRUPED, {"feet": ["front_left_shenk"]}, "Did you mean 'front_left_shank'"),
+        (QUADRUPED, {"feet": ["trunk"]}, "not on a limb"),
+        (QUADRUPED, {"joints": ["root"]}, "no motor or servo"),
+        (QUADRUPED, {"kp": {"elbow": 3}}, "matches no driven joint"),
+        (QUADRUPED, {"pose": {".*pitch": 3.1, ".*knee": 0}, "feet": FEET}, r"not below the base.*task\.pose"),
+        (
+            LINKAGE.replace('type="slide"', 'type="slide" range="-0.001 0.001"'),
+            {"pose": {"crank": 0.8}, "feet": ["crank", "paddle"]},
+            r"open by.*task\.pose",
+        ),
+    ],
+    ids=range(9),
+)
+def test_what_cannot_be_worked_out_is_asked_for_by_name(xml, options, message):
+    with pytest.raises(unilab.ConfigError, match=message):
+        make(xml, **options)
+
+
+def test_c17_a_joint_is_read_and_written_by_name_whatever_its_kind(engine):
+    env = make(LINKAGE, **engine)
+    sim = env.sim
+    assert (sim.qpos.shape[1], sim.qvel.shape[1]) == (14, 12)
+    columns = {"crank": ([7], [6]), "ball": ([8, 9, 10, 11], [7, 8, 9]), "slide": ([12], [10]), "paddle": ([13], [11])}
+    for joint, both in columns.items():
+        for name, own in zip(("qpos", "qvel"), both, strict=True):
+            expected = getattr(sim, name).clone()
+            expected[2, own] = 0.5
+            sim.write(name, 0.5, only(env, 2), joint=joint)
+            assert torch.equal(getattr(sim, name), expected)
+            assert torch.equal(getattr(sim.joint(joint), name), expected[:, own])
+
+
+def test_c17_noisy_resets_keep_quaternions_whole_and_the_loop_closed():
+    env = make(LINKAGE, pose={"crank": 0.3})
+    data, paddle = mujoco.MjData(env.sim.model), set()
+    for _ in range(5):
+        env.reset()
+        for qpos in env.sim.qpos.numpy():
+            assert np.linalg.norm([qpos[3:7], qpos[8:12]], axis=1) == pytest.approx(1, abs=1e-6)
+            data.qpos[:] = qpos
+            mujoco.mj_kinematics(env.sim.model, data)
+            rod, piston = (data.body(name) for name in ("rod", "piston"))
+            ends = (
+                rod.xpos + rod.xmat.reshape(3, 3) @ [-0.2, 0, 0],
+                piston.xpos + piston.xmat.reshape(3, 3) @ [0, 0, -0.1],
+            )
+            np.testing.assert_allclose(*ends, atol=1e-4)
+            paddle.add(qpos[13])
+    assert len(paddle) == 20 and data.joint("crank").qpos[0] == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize(("x", "start"), [(-3, 0.8), (0, 0.0)])
+def test_c18_a_robot_starts_on_the_ground_under_it(x, start):
+    profile = " ".join(map(str, [0.5, 0.5, 0.5, -0.3, -0.3, -0.3, 0, 1, 0] * 2))
+    hfield = (
+        f'<asset><hfield name="land" nrow="2" ncol="9" size="4 4 1.3 0.1" elevation="{profile}"/></asset><actuator>'
+    )
+    xml = in_world(QUADRUPED, '<geom type="hfield" hfield="land" pos="0 0 -0.3"/>').replace("<actuator>", hfield)
+    env = make(xml.replace('qpos="0 0 0.3', f'qpos="{x} 0 0.3'))
+    assert env.sim.qpos[:, 2].tolist() == pytest.approx([start] * 4, abs=0.05)
+    assert_stands(env)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "feet", "height"),
+    [
+        ("unitree_go1", "scene.xml", ["FR_calf", "FL_calf", "RR_calf", "RL_calf"], 0.3),
+        ("unitree_g1", "g1.xml", ["left_ankle_roll_link", "right_ankle_roll_link"], 0.78),
+        ("unitree_g1", "scene_mjx.xml", ["left_ankle_roll_link", "right_ankle_roll_link"], 0.78),
+        ("agility_cassie", "cassie.xml", ["left-foot", "right-foot"], 1.0),
+    ],
+)
+@pytest.mark.parametrize("keyframes", [True, False])
+def test_real_robots_are_read_with_and_without_their_keyframes(monkeypatch, name, file, feet, height, keyframes):
+    spec = mujoco.MjSpec.from_file(str(menagerie(name) / file))
+    for key in [] if keyframes else list(spec.keys):
+        spec.delete(key)
+    monkeypatch.setattr("unilab.tasks.legged.robot.load_robot", lambda _: spec)
+    with unilab.make("velocity", num_envs=4, backend="cpu") as env:
+        assert env.task.feet == feet
+        assert env.task.height == pytest.approx(height, rel=0.15)
+        assert not any(step.terminated.any() for step in rollout(env, 10))
+
+
+def test_the_task_names_no_robot():
+    sources = [ROOT / "unilab/tasks/velocity.py", *(ROOT / "unilab/tasks/legged").glob("*.py")]
+    assert not [path for path in sources if re.search(r"(?i)go1|\bg1\b|cassie|unitree", path.read_text())]

@@ -1,0 +1,70 @@
+"""What a legged task adds to a robot's MJCF: names, a free joint and sensors."""
+
+from collections.abc import Sequence
+
+import mujoco
+import numpy as np
+
+from unilab.errors import ConfigError
+
+_IMU = "unilab_imu"
+
+
+def compile_with_names(spec: mujoco.MjSpec) -> mujoco.MjModel:
+    """Sensors, settings and messages all need names."""
+    spec.compiler.fusestatic = False  # it would renumber the bodies
+    for kind, elements in {"body": spec.bodies, "joint": spec.joints, "geom": spec.geoms}.items():
+        for index, element in enumerate(elements):
+            element.name = element.name or f"{kind}#{index}"
+    return spec.compile()
+
+
+def add_free_joint(spec: mujoco.MjSpec, model: mujoco.MjModel, base: int) -> mujoco.MjModel:
+    name = model.body(base).name
+    if model.body_parentid[base] or model.body_jntnum[base]:
+        raise ConfigError(
+            f"task.base={name!r} must be a child of the world, with a free joint or with no joint at all."
+        )
+    spec.body(name).add_freejoint(name="unilab_root")
+    address = int(model.jnt_qposadr[model.jnt_bodyid > base].min(initial=model.nq))
+    for key in spec.keys:
+        key.qpos = np.insert(model.key_qpos[key.id], address, np.r_[model.body_pos[base], model.body_quat[base]])
+        key.qvel = []
+    return spec.compile()
+
+
+def replace_sensors(
+    spec: mujoco.MjSpec, model: mujoco.MjModel, data: mujoco.MjData, base: int, soles: Sequence[np.ndarray]
+) -> None:
+    """Replace the model's sensors, each of which would cost time in every substep, with those of a legged task.
+
+    `velocity`, `gyro` and `up` (the world's vertical) are in the base's frame, turned so that it is upright in `data`'s
+    pose. `forward` is that frame's x axis, and `footN_position` and `footN_velocity` a sole's, in the world's frame.
+    `footN_contact` counts the foot's contacts.
+    """
+    for sensor in list(spec.sensors):
+        spec.delete(sensor)
+    kinds, objects = mujoco.mjtSensor, mujoco.mjtObj
+
+    def on_site(name: str, kind: mujoco.mjtSensor, site: str) -> None:
+        spec.add_sensor(name=name, type=kind, objtype=objects.mjOBJ_SITE, objname=site)
+
+    upright = np.zeros(4)
+    mujoco.mju_quatZ2Vec(upright, data.xmat[base, 6:])
+    spec.body(model.body(base).name).add_site(name=_IMU, pos=[0, 0, 0], quat=upright, group=5)
+    on_site("velocity", kinds.mjSENS_VELOCIMETER, _IMU)
+    on_site("gyro", kinds.mjSENS_GYRO, _IMU)
+    on_site("forward", kinds.mjSENS_FRAMEXAXIS, _IMU)
+    world = {"objtype": objects.mjOBJ_XBODY, "objname": "world"}
+    spec.add_sensor(name="up", type=kinds.mjSENS_FRAMEZAXIS, **world, reftype=objects.mjOBJ_SITE, refname=_IMU)
+    for index, geoms in enumerate(soles):
+        body, name = int(model.geom_bodyid[geoms].max()), f"foot{index}"
+        centre = (data.geom_xpos[geoms].mean(axis=0) - data.xpos[body]) @ data.xmat[body].reshape(3, 3)
+        spec.body(model.body(body).name).add_site(name=f"unilab_{name}", pos=centre, group=5)
+        on_site(f"{name}_position", kinds.mjSENS_FRAMEPOS, f"unilab_{name}")
+        on_site(f"{name}_velocity", kinds.mjSENS_FRAMELINVEL, f"unilab_{name}")
+        subtree = {
+            "objtype": objects.mjOBJ_XBODY,
+            "objname": model.body(model.body_weldid[model.geom_bodyid[geoms].min()]).name,
+        }
+        spec.add_sensor(name=f"{name}_contact", type=kinds.mjSENS_CONTACT, intprm=[1, 0, 1], **subtree)
