@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from support import ROOT, cli, python
 
 EXAMPLES = ROOT / "examples"
@@ -22,6 +24,13 @@ def test_the_torch_loop_example_improves():
     assert returns[-1] > returns[0] + 10
 
 
-def test_the_benchmark_runs(tmp_path):
+@pytest.mark.parametrize("page", ["README.md", "docs/tasks.md", "docs/sim-to-real.md"])
+def test_the_python_in_the_docs_runs(page, capsys):
+    for sample in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), flags=re.S):
+        exec(sample, {})
+    assert capsys.readouterr().out
+
+
+def test_the_benchmark_runs():
     result = python(ROOT / "benchmarks/throughput.py", "--num-envs=8", "--steps=3", "--rounds=1")
     assert re.search(r"cartpole on cpu .* ratio \d", result.stdout), result.stderr

@@ -42,9 +42,12 @@ def validated(
     return result
 
 
-def plain(value: Any) -> Any:
-    """`value` as dicts, lists, strings and numbers, ready for YAML or JSON."""
-    return pydantic.TypeAdapter(Any).dump_python(value, mode="json")
+def plain(value: Any, name: str) -> Any:
+    """`value` as dicts, lists, strings and numbers, ready for YAML. `name` is what an error calls it."""
+    try:
+        return pydantic.TypeAdapter(Any).dump_python(value, mode="json")
+    except ValueError as error:
+        raise ConfigError(f"Cannot save {name}: {error}. Use numbers, strings, lists and dicts for settings.") from None
 
 
 def _reason(problem: Mapping[str, Any]) -> str:

@@ -17,6 +17,6 @@ task:
 
 tuned:
   cpu:
-    iterations: 700
+    iterations: 600
     ppo: {gamma: 0.98}
   gpu: {iterations: 1500}

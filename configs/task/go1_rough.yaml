@@ -8,5 +8,5 @@ task:
   reward_weights: {tilt: 1.5, height: 4}
 
 tuned:
-  cpu: {iterations: 500}
+  cpu: {iterations: 400}
   gpu: {iterations: 1000}

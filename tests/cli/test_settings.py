@@ -113,6 +113,11 @@ def test_tuned_settings_follow_the_backend_and_yield_to_the_command_line(monkeyp
     assert (on_gpu.algo.gamma, on_gpu.task.kd, on_gpu.task.kp) == (0.5, 0.001, on_cpu.task.kp)
 
 
+def test_a_pattern_on_the_command_line_wins_over_the_presets():
+    kp = training_config(["task=g1", "task.kp={.*:33,.*knee.*:80}"], None).task.kp
+    assert list(kp.items())[-2:] == [(".*", 33), (".*knee.*", 80)]
+
+
 def test_a_preset_of_ones_own_as_windows_saves_it():
     Path("mes réglages/task").mkdir(parents=True)
     text = "defaults: [cartpole, _self_]\ntask: {decimation: 3, sim_dt: 1e-3}\n"

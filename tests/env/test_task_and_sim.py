@@ -76,6 +76,13 @@ def test_reward_weights_scale_terms_and_a_curriculum_can_change_them():
     assert [step.reward[0].item() for step in rollout(build(task), 3)] == [11, 21, 41]
 
 
+def test_two_envs_of_one_task_do_not_share_its_buffers():
+    task = Busy()
+    first, second = build(task), build(task, num_envs=3)
+    rollout(second, 5)
+    assert_same(rollout(first, 20), rollout(build(Busy()), 20))
+
+
 def test_settings_work_with_or_without_the_decorator():
     class Bare(Box):
         decimation = 7

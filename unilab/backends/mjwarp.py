@@ -4,6 +4,7 @@ Eager Warp reads the solver's loop condition on the host, so after construction 
 """
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +57,6 @@ class MjwarpBackend(Backend):
         self._validate = mjwarp_validate_tensor_finite
         self._calls = 0
         self._warp_device = wp.get_device(str(device))
-        self._streams: dict[int, wp.Stream] = {}
         self._graphs: dict[str, wp.Graph] = {}
         self._fields: dict[str, Tensor] = {}
         self._params: dict[str, Tensor] = {}
@@ -139,19 +139,19 @@ class MjwarpBackend(Backend):
             with wp.ScopedDevice(self._warp_device), wp.ScopedCapture() as capture:
                 launches()
             self._graphs[name] = capture.graph
-        wp.capture_launch(self._graphs[name], stream=self._current_stream())
+        stream = _warp_stream(torch.cuda.current_stream(self.device)) if self.device.type == "cuda" else None
+        wp.capture_launch(self._graphs[name], stream=stream)
 
-    def _current_stream(self) -> wp.Stream | None:
-        if self.device.type != "cuda":
-            return None
-        stream = torch.cuda.current_stream(self.device)
-        if stream.cuda_stream not in self._streams:
-            self._streams[stream.cuda_stream] = wp.stream_from_torch(stream)
-        return self._streams[stream.cuda_stream]
+    def _tensor(self, name: str) -> Tensor:
+        """A field of the engine's data, sharing its memory."""
+        array = getattr(self._d, name)
+        # An empty array has a null pointer, which torch will not wrap on CUDA.
+        tensor: Tensor = wp.to_torch(array) if array.size else torch.from_numpy(array.numpy()).to(self.device)
+        return tensor
 
     def field(self, name: str) -> Tensor:
         if name not in self._fields:
-            self._fields[name] = wp.to_torch(getattr(self._d, name))
+            self._fields[name] = self._tensor(name)
             if name not in STATE_FIELDS:
                 self._graphs.pop("_refresh", None)  # it may need more stages now
                 self.refresh()
@@ -161,9 +161,9 @@ class MjwarpBackend(Backend):
         masked_copy_(self.field(name)[:, columns], values, mask)
 
     def param(self, name: str) -> Tensor:
-        if not self.has_param(name):
-            return super().param(name)
         if name not in self._params:
+            if not self.has_param(name):
+                return super().param(name)
             shared = model_field(self._m, name)
             self._params[name] = wp.to_torch(shared).repeat_interleave(self.num_envs, dim=0)
             owner = self._m.opt if name.startswith("opt.") else self._m
@@ -174,14 +174,15 @@ class MjwarpBackend(Backend):
     def has_param(self, name: str) -> bool:
         owner = mjw.Option if name.startswith("opt.") else mjw.Model
         types = {field.name: field.type for field in dataclasses.fields(owner)}
-        return getattr(types.get(name.removeprefix("opt.")), "shape", ())[:1] == ("*",)
+        per_world = getattr(types.get(name.removeprefix("opt.")), "shape", ())[:1] == ("*",)
+        return per_world and model_field(self._m, name).size > 0
 
     def write_param(self, name: str, values: Tensor, mask: Tensor) -> None:
         target = self.param(name)
         masked_copy_(target, values.to(target.dtype), mask)
 
     def state_dict(self) -> dict[str, Tensor]:
-        live = {f"data/{name}": wp.to_torch(getattr(self._d, name)) for name in (*STATE_FIELDS, *_CARRIED)}
+        live = {f"data/{name}": self._tensor(name) for name in (*STATE_FIELDS, *_CARRIED)}
         live |= {f"param/{name}": self.param(name) for name in self._params}
         live |= {"diverged": self.diverged, "overflow": self.overflow, "demand": self.demand}
         return {key: tensor.clone() for key, tensor in live.items()}
@@ -190,7 +191,7 @@ class MjwarpBackend(Backend):
         for key, value in state.items():
             kind, _, name = key.partition("/")
             if kind == "data":
-                wp.to_torch(getattr(self._d, name)).copy_(value)
+                self._tensor(name).copy_(value)
             else:
                 (self.param(name) if kind == "param" else getattr(self, key)).copy_(value)
         self.refresh()
@@ -209,3 +210,8 @@ class MjwarpBackend(Backend):
             f"MuJoCo Warp reports {mjw.OverflowType(bits).name}. Raise mjwarp_nconmax and mjwarp_njmax, simplify the "
             "colliding shapes, or use backend=mujoco."
         )
+
+
+@functools.cache
+def _warp_stream(stream: torch.cuda.Stream) -> wp.Stream:
+    return wp.stream_from_torch(stream)

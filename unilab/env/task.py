@@ -42,6 +42,8 @@ class Task:
     """A factor for each reward term; 1 for a term that is not listed."""
     randomize: list[Randomize] = dataclasses.field(default_factory=list)
 
+    _in_use = False
+
     if TYPE_CHECKING:
         num_actions: int = dataclasses.field(init=False)
         """The width of an action: `nu`, unless `setup` sets it."""

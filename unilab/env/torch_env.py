@@ -1,6 +1,7 @@
 """`TorchEnv`: a batch of episodes of one task, on one backend."""
 
 import contextlib
+import copy
 import dataclasses
 import logging
 from collections.abc import Iterator
@@ -44,6 +45,7 @@ class TorchEnv:
     """Steps `cfg.num_envs` episodes at once. It starts reset, and resets envs that end inside the same step.
 
     Attributes:
+        task: The task that was given or, if an open env already runs that one, a copy of it.
         cfg: The settings in force: `auto`, and each None that the task or the model fills in, are resolved.
         device: Where actions and outputs live. The task runs on `sim.device`.
         dt: Seconds per action.
@@ -53,6 +55,8 @@ class TorchEnv:
         """`model` stands in for the one that `task.build()` would give, as when a saved run is loaded."""
         if not isinstance(task, Task):
             raise ConfigError(f"TorchEnv needs an instance of a unilab.Task, not {task!r}. Or use unilab.make(name).")
+        if task._in_use:
+            task = copy.copy(task)  # its attributes are another env's buffers, which a second setup() would replace
         cfg = cfg or EnvCfg()
         name, self.device = choose_backend(cfg.backend, cfg.device)
         silence_mujoco()
@@ -73,6 +77,7 @@ class TorchEnv:
         with torch.inference_mode(False), torch.no_grad():  # the state must be writable in and out of that mode
             self.backend = create_backend(name, model, cfg.num_envs, self.device, **options)
             self._assemble()
+        task._in_use = True
 
     def _assemble(self) -> None:
         cfg, task, backend = self.cfg, self.task, self.backend
@@ -234,7 +239,7 @@ class TorchEnv:
     def close(self) -> None:
         """Release the backend, and raise any fault that is still latched."""
         if not self._closed:
-            self._closed = True
+            self._closed, self.task._in_use = True, False
             with contextlib.closing(self.backend):
                 self.check()
 

@@ -46,8 +46,9 @@ class Run:
     def create(cls, cfg: TrainCfg, env: TorchEnv) -> Self:
         source = task_file(cfg.task_class)
         task_class = f"{source.resolve()}:{cfg.task_class.rpartition(':')[2]}" if source else cfg.task_class
-        settings = {f.name: getattr(env.task, f.name) for f in dataclasses.fields(env.task) if f.init}
-        config = plain(vars(cfg) | {"task_class": task_class, "task": settings, "env": env.cfg})
+        names = [field.name for field in dataclasses.fields(env.task) if field.init]
+        settings = {name: plain(getattr(env.task, name), f"task.{name}") for name in names}
+        config = plain(vars(cfg) | {"task_class": task_class, "task": settings, "env": env.cfg}, "the config")
         record = {
             "version": RUN_VERSION,
             "versions": _versions(),

@@ -101,6 +101,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     result = dict(base)
     for key, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result.pop(key, None)  # so that it comes last, and wins where keys are patterns
         result[key] = merged(base[key], value) if both else value
     return result
 
@@ -114,8 +115,11 @@ def _import_task(path: Path, class_name: str, source: Path) -> type[Task]:
     sys.modules[module.__name__] = module  # dataclasses and type hints look the module up
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
-    # Not an import, which would leave __pycache__ in the user's folder.
-    exec(compile(source.read_bytes(), source, "exec", dont_inherit=True), vars(module))
+    try:
+        code = compile(source.read_bytes(), source, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise ConfigError(f"{source}, line {error.lineno}, is not valid Python: {error.msg}.") from None
+    exec(code, vars(module))  # not an import, which would leave __pycache__ in the user's folder
     if not hasattr(module, class_name):
         tasks = [
             key for key, x in vars(module).items() if isinstance(x, type) and issubclass(x, Task) and x is not Task
