@@ -1,12 +1,12 @@
-# The root of `unilab train`. A task's `tuned` section replaces these defaults, and the command line replaces both.
+# The root of `unilab train`. A task's preset replaces these defaults, and the command line replaces both.
 defaults:
   - _self_
-  - task@_global_: cartpole
   - backend: auto
   - algo: ppo
+  - task@_global_: cartpole
 
 iterations: 300
-max_seconds: null  # stop before this much time has passed
+max_seconds: null  # stop when one more iteration would pass this
 run_dir: null  # runs/TASK-DATE-TIME
 checkpoint_interval: 50  # iterations
 

@@ -66,7 +66,7 @@ def test_c20_a_misspelt_key_is_named_by_every_command(capsys, plus, setting, mes
         (["train", "env.seed=1,2"], "env.seed='1,2'"),
         (["train", "env=3"], "env=3"),
         (["train", "env.num_envs=10000000000"], "GiB of memory"),
-        (["train", "algo.steps_per_env=10000000000"], "lower algo.steps_per_env"),
+        (["train", "algo.steps_per_env=10000000000"], "Lower algo.steps_per_env"),
         (["train", "env.device=gpu"], "Unknown device 'gpu'"),
         (["train", "task=missing.py:Task"], "missing.py does not exist"),
         (["train", f"task={ROOT}/examples/reacher.py"], "names no class"),
@@ -124,6 +124,43 @@ def test_a_preset_of_ones_own_as_windows_saves_it():
     Path("mes réglages/task/mine.yaml").write_text(text, "utf-8-sig", newline="\r\n")
     cfg = training_config(["task=mine"], Path("mes réglages"))
     assert (type(cfg.task).__name__, cfg.task.decimation, cfg.task.sim_dt) == ("Cartpole", 3, 0.001)
+
+
+def with_preset(text, *settings, name="mine"):
+    Path("own/task").mkdir(parents=True, exist_ok=True)
+    Path(f"own/task/{name}.yaml").write_text(text)
+    return training_config([f"task={name}", *settings], Path("own"))
+
+
+def test_a_preset_beats_the_defaults_and_loses_to_the_command_line():
+    text = """{task_class: cartpole, env: {backend: mujoco, decimation: 7}, algo: {gamma: 0.5, lam: 0.5},
+               tuned: {cpu: {algo: {lam: 0.6}, ppo: {clip: 0.7}}}}"""
+    cfg = with_preset(text)
+    assert (cfg.env.backend, cfg.env.decimation, cfg.algo.gamma, cfg.algo.lam, cfg.algo.clip) == (
+        "mujoco",
+        7,
+        0.5,
+        0.6,
+        0.7,
+    )
+    cfg = with_preset(text, "backend=cpu", "task.decimation=2")
+    assert (cfg.env.backend, unilab.TorchEnv(cfg.task, cfg.env).decimation) == ("cpu", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("mine", "", "names no task"),
+        ("mine", "task_class: 3", "task_class=3"),
+        ("mine", "{task_class: cartpole, tuned: {cpu: null}}", "tuned="),
+        ("mine", "{task_class: cartpole, tuned: {gpu: {ppo: {gama: 1}}}}", "Did you mean 'gamma'"),
+        ("mine", "task: [", r"preset mine\.yaml"),
+        ("cartpole", "iterations: 1", "name of a shipped file"),
+    ],
+)
+def test_a_bad_preset_is_refused(name, text, message):
+    with pytest.raises(unilab.ConfigError, match=message):
+        with_preset(text, name=name)
 
 
 def test_list_names_what_there_is(capsys):

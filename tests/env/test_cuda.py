@@ -62,7 +62,7 @@ def test_the_profiler_sees_the_blocking_checks(gpu, setting):
 
 
 def test_a_step_follows_the_callers_stream(gpu):
-    env, twin = (build(Busy(), backend="mjwarp", device=gpu, graphs="on") for _ in range(2))
+    env, twin = (build(Busy(), backend="mjwarp", device=gpu, graphs="on", deterministic=True) for _ in range(2))
     wait = torch.cuda.synchronize if gpu != "cpu" else lambda: None
     wait()
     with torch.cuda.stream(torch.cuda.Stream()) if gpu != "cpu" else contextlib.nullcontext():

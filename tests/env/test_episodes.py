@@ -147,7 +147,7 @@ def test_a_state_dict_carries_on_exactly_in_another_env(engine):
     assert other.stats() == pytest.approx(env.stats(), rel=1e-2 * env.sim.qpos.is_cuda)
 
 
-@pytest.mark.parametrize("change", [{"num_envs": 5}, {"obs_history": 2}])
+@pytest.mark.parametrize("change", [{"num_envs": 5}, {"obs_history": 2}, {"decimation": 3}, {"randomize": []}])
 def test_a_state_dict_that_does_not_fit_is_refused_whole(change):
     env = build(Busy())
     before = env.state_dict()["tensors"]
@@ -174,6 +174,20 @@ def test_control_runs_before_every_substep(engine):
             data.ctrl[0] = 2.0 * (action[0, 0].item() - data.qpos[0]) - 0.5 * data.qvel[0]
             mujoco.mj_step(env.sim.model, data)
     np.testing.assert_allclose(env.sim.qpos[0].cpu(), data.qpos, atol=1e-4)  # a control held for all substeps: 1e-2
+
+
+def test_control_draws_afresh_in_every_substep():
+    seen = []
+
+    class Dithered(Cartpole):
+        def control(self, sim, target):
+            seen.append(sim.uniform(-1, 1, target.shape))
+            return seen[-1]
+
+    env = build(Dithered())
+    seen.clear()
+    rollout(env, 2)
+    assert len(torch.stack(seen).unique()) == 2 * env.decimation * env.num_envs
 
 
 def test_stats_are_the_means_of_what_the_steps_returned():

@@ -1,3 +1,6 @@
+import contextlib
+import itertools
+
 import pytest
 import torch
 
@@ -78,18 +81,27 @@ class Rebinds(Box):
 
 class CountsInPython(Box):
     def setup(self, sim):
-        self.calls = [0]
+        self.calls = {"rewards": 0}
 
     def rewards(self, sim):
-        self.calls[0] += 1
-        return {"calls": sim.time + self.calls[0]}
+        self.calls["rewards"] += 1
+        return {"late": sim.time + (self.calls["rewards"] > 20)}
+
+
+class CountsOutOfSight(Box):
+    def setup(self, sim):
+        self.calls = itertools.count()
+
+    def rewards(self, sim):
+        return {"calls": sim.time + next(self.calls)}
 
 
 UNSAFE = [
     (ReadsTheHost, "'score' segment.*reads a tensor's value"),
     (IndexesWithAMask, "'restart' segment.*boolean mask"),
-    (Rebinds, r"assigns self\.total"),
-    (CountsInPython, "'score' segment.*replay gave another"),
+    (Rebinds, r"changes self\.total"),
+    (CountsInPython, r"changes self\.calls"),
+    (CountsOutOfSight, "'score' segment.*replay gave another"),
 ]
 
 
@@ -107,6 +119,21 @@ def test_graphs_auto_warns_and_runs_that_segment_eagerly(warp, monkeypatch, task
         env = build(task(), graphs="auto", **warp)
     assert ("act" in env._graphs.replays) == (task is not Rebinds)
     assert_same(rollout(env, 5), rollout(eager, 5))
+
+
+def test_a_setting_changed_between_steps_takes_effect(engine, monkeypatch):
+    class Paid(Box):
+        pay: float = 1.0
+
+        def rewards(self, sim):
+            return {"pay": torch.full_like(sim.time, self.pay)}
+
+    monkeypatch.setattr(unilab.TorchEnv, "_wants_graphs", lambda self: not self._on_host)
+    env = build(Paid(), **engine)
+    assert env.step(constant(env)).reward[0] == 1
+    env.task.pay, env.task.reward_weights["pay"] = 5.0, 2.0
+    with pytest.warns(RuntimeWarning, match="was changed") if env._graphs.replays else contextlib.nullcontext():
+        assert env.step(constant(env)).reward[0] == 10
 
 
 def test_a_plain_tensor_changed_in_place_is_replayed_and_checkpointed(warp):

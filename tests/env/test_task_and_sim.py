@@ -83,6 +83,11 @@ def test_two_envs_of_one_task_do_not_share_its_buffers():
     assert_same(rollout(first, 20), rollout(build(Busy()), 20))
 
 
+def test_a_misspelt_method_is_pointed_out():
+    with pytest.warns(RuntimeWarning, match="'termination', which unilab does not use. Did you mean 'terminations'"):
+        task_with(termination=lambda self, sim: {})
+
+
 def test_settings_work_with_or_without_the_decorator():
     class Bare(Box):
         decimation = 7

@@ -97,6 +97,30 @@ def test_the_backends_own_check_raises_inside_step_tensor(warp, deferred):
     env.close()
 
 
+def test_a_control_that_fails_in_a_later_substep_undoes_the_whole_step(engine):
+    class Late(Cartpole):
+        def control(self, sim, target):
+            return torch.where(sim.time[:, None] > 0.055, math.nan, target)
+
+    env = build(Late(), defer_finite_validation=False, **engine)
+    rollout(env, 1)
+    before = env.sim.qpos.clone()
+    with pytest.raises(unilab.NonFiniteError, match="ctrl at step 2"):
+        rollout(env, 1)
+    assert torch.equal(env.sim.qpos, before)
+
+
+def test_a_huge_control_is_a_divergence(engine):
+    class Unlimited(Box):
+        def act(self, sim, action):
+            return action
+
+    env = build(Unlimited(xml=BOX.replace(' ctrlrange="-1 1"', "")), **engine)
+    assert torch.equal(env.step(1e12 * only(env, 1)[:, None]).info["diverged"], only(env, 1))
+    with pytest.raises(unilab.ConfigError, match=r"\(4, 1\), not \(1, 1\)"):
+        env.backend.step_tensor(constant(env)[:1])
+
+
 def test_a_copy_that_lands_late_is_neither_awaited_nor_read_early(warp_cpu, monkeypatch):
     in_flight = []
 

@@ -106,6 +106,10 @@ class Backend(ABC):
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         """Restore a `state_dict` in place."""
 
+    def _require_control(self, ctrl: Tensor) -> None:
+        if ctrl.shape != (shape := (self.num_envs, self.model.nu)):
+            raise ConfigError(f"A control has shape (num_envs, nu) = {shape}, not {tuple(ctrl.shape)}.")
+
     def explain_overflow(self, demand: Sequence[int]) -> str:
         """Which setting to raise, and how far, given a host copy of `demand`."""
         return "Give the engine more room for contacts and constraints."
@@ -136,8 +140,9 @@ def require_memory(num_envs: int, bytes_per_env: float, device: torch.device, or
     """Refuse a batch that cannot fit, before any of it is allocated."""
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     if num_envs * bytes_per_env > free:
+        most = int(free // bytes_per_env)
+        ways = [f"num_envs to {most} or fewer"] * (most > 0 or not or_lower) + [or_lower] * bool(or_lower)
         raise ConfigError(
             f"num_envs={num_envs} needs about {num_envs * bytes_per_env / 2**30:,.1f} GiB of memory on {device}, and "
-            f"{free / 2**30:,.1f} GiB is free. Lower num_envs to {int(free // bytes_per_env)} or fewer"
-            + (f", or lower {or_lower}." if or_lower else ".")
+            f"{free / 2**30:,.1f} GiB is free. Lower {', or lower '.join(ways)}."
         )

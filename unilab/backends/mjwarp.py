@@ -83,10 +83,11 @@ class MjwarpBackend(Backend):
         self._ctrl = self.field("ctrl")
 
     def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
+        self._require_control(ctrl)
         self._calls += 1
         if self._validate and not (finite := ctrl.isfinite().all(dim=1)).all():
             raise NonFiniteError(self._calls, "ctrl", None, (~finite).nonzero().flatten().tolist())
-        torch.nan_to_num(ctrl.detach(), 0.0, 0.0, 0.0, out=self._ctrl)
+        torch.nan_to_num(ctrl.detach().float(), 0.0, 0.0, 0.0, out=self._ctrl)
         for _ in range(nsteps):
             self._replay(self._substep)
         self._replay(self._contain_faults)

@@ -15,7 +15,8 @@ from unilab.errors import CapacityError, UnilabError
 
 _NONE, _VEL = int(mujoco.mjtStage.mjSTAGE_NONE), int(mujoco.mjtStage.mjSTAGE_VEL)
 _WARNING = mujoco.mjtWarning
-_BLOW_UPS = [int(_WARNING.mjWARN_BADQPOS), int(_WARNING.mjWARN_BADQVEL), int(_WARNING.mjWARN_BADQACC)]
+# On a huge control the engine would carry on with all of that env's motors off.
+_BLOW_UPS = [int(getattr(_WARNING, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC", "CTRL")]
 _OVERFLOWS = [int(_WARNING.mjWARN_CONTACTFULL), int(_WARNING.mjWARN_CNSTRFULL)]
 _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver statistics
 
@@ -42,6 +43,7 @@ class MujocoBackend(Backend):
         self._diverged, self._overflow = self.diverged.numpy(), self.overflow.numpy()
 
     def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
+        self._require_control(ctrl)
         self._ctrl[:] = torch.nan_to_num(ctrl.detach(), 0.0, 0.0, 0.0).numpy()
         try:
             self._batch.step(nstep=nsteps, stage=self._stage)
@@ -98,7 +100,10 @@ class MujocoBackend(Backend):
 
     def write(self, name: str, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
         self.field(name)
-        self._write(self._fields[name], values, mask, columns)
+        ids = np.flatnonzero(mask.numpy())
+        for array in self._fields[name]:
+            array[ids, columns] = values.numpy()[ids]
+        self._stale[ids] = True
 
     def param(self, name: str) -> Tensor:
         if name not in self._params:
@@ -111,13 +116,12 @@ class MujocoBackend(Backend):
 
     def write_param(self, name: str, values: Tensor, mask: Tensor) -> None:
         self.param(name)
-        self._write(self._params[name], values, mask)
-
-    def _write(self, arrays: tuple[np.ndarray, np.ndarray], values: Tensor, mask: Tensor, columns: Any = ...) -> None:
-        ids = np.flatnonzero(mask.numpy())
+        (engine, mirror), ids = self._params[name], np.flatnonzero(mask.numpy())
         rows = values.numpy()[ids]
-        for array in arrays:
-            array[ids, columns] = rows
+        # Unchanged entries keep their precision. The bounding box of a world with a plane in it is 1e10 m across, and
+        # in float32 would lose whatever stands on that plane.
+        engine[ids] = np.where(rows == mirror[ids], engine[ids], rows)
+        mirror[ids] = rows
         self._stale[ids] = True
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -130,10 +134,10 @@ class MujocoBackend(Backend):
         self._batch.state[:] = state["engine"].numpy()
         self.diverged.copy_(state["diverged"])
         self.overflow.copy_(state["overflow"])
-        everyone = torch.ones(self.num_envs, dtype=torch.bool)
         for key, value in state.items():
-            if key.startswith("param/"):
-                self.write_param(key.removeprefix("param/"), value, everyone)
+            if (name := key.removeprefix("param/")) != key:
+                self.param(name).copy_(value)
+                self._params[name][0][:] = value.numpy()
         self._batch.forward(stage=_VEL)
         for engine, mirror in self._fields.values():
             mirror[:] = engine

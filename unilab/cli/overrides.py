@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -15,10 +16,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from unilab.backends.registry import check_backend_name, choose_backend
-from unilab.env.config import Count, EnvCfg
+from unilab.env.config import FROM_TASK, Count, EnvCfg
 from unilab.errors import ConfigError, suggest
 from unilab.learning.config import TrainCfg, train_cfg
-from unilab.settings import reject_unknown, validated
+from unilab.settings import validated
 from unilab.tasks.registry import CONFIG_DIR, merged, task_names
 
 _TEXT = ("task", "backend", "algo", "run_dir")  # names and paths, taken as typed
@@ -31,39 +32,67 @@ class EvalCfg:
     task: dict[str, Any]
 
 
+@dataclass
+class _Preset:
+    task_class: str
+    tuned: dict[Literal["cpu", "gpu"], dict[str, Any]] = field(default_factory=dict)
+
+
 def training_config(words: Sequence[str], config_dir: Path | None) -> TrainCfg:
-    """Defaults, then the task's `tuned` section for this machine, then the command line."""
+    """Defaults, then the task's preset, then its `tuned` section for this machine, then the command line."""
     names, overrides = _split(words)
-    folders = [CONFIG_DIR]
-    if config_dir is not None:
-        if not config_dir.is_dir():
-            raise ConfigError(f"--config-dir {config_dir} is not a folder. Name one that has a task/ folder in it.")
-        folders.append(config_dir.resolve())
-    task, algo, backend = names.get("task", "cartpole"), names.get("algo", "ppo"), names.get("backend", "auto")
-    check_backend_name(backend)
-    if algo not in (algos := _choices("algo", folders)):
+    folders = [CONFIG_DIR, *([_own_folder(config_dir)] if config_dir else [])]
+    algo, algos = names.get("algo", "ppo"), _choices("algo", folders)
+    if algo not in algos:
         raise ConfigError(f"Unknown algo {algo!r}. {suggest(algo, algos)}")
-    is_preset = task in (presets := _choices("task", folders))
-    if not is_preset and ":" not in task and not task.endswith(".py") and task not in task_names():
-        raise ConfigError(
-            f"Unknown task {task!r}. {suggest(task, {*presets, *task_names()})} Your own is task=file.py:Class."
+    base = _defaults(names.get("task", "cartpole"), algo, names.get("backend", "auto"), folders)
+    preset = _Preset(**validated(_Preset, {key: base.pop(key) for key in ("task_class", "tuned") if key in base}, ""))
+    given = _compose(None, overrides) | ({"run_dir": names["run_dir"]} if "run_dir" in names else {})
+    if "backend" in names:
+        given = merged({"env": {"backend": names["backend"]}}, given)
+    if isinstance(given.get("task"), dict):  # a preset's env.decimation must not hide task.decimation, and so on
+        given = merged({"env": dict.fromkeys(given["task"].keys() & FROM_TASK)}, given)
+
+    def settings(hardware: Literal["cpu", "gpu"]) -> TrainCfg:
+        tuned = dict(preset.tuned.get(hardware, {}))
+        by_algo = {name: tuned.pop(name, {}) for name in algos}
+        return train_cfg(
+            reduce(merged, [{"task_class": preset.task_class}, base, tuned, {"algo": by_algo[algo]}, given])
         )
 
-    groups = [f"task@_global_={_quoted(task)}" if is_preset else "~task@_global_", f"algo={algo}"]
-    groups += [f"backend={backend}" if backend in _choices("backend", folders) else f"++env.backend={_quoted(backend)}"]
-    groups += [f"hydra.searchpath=[{','.join(_quoted(f'file://{folder}') for folder in folders[1:])}]"]
-    base = {"task_name": task, "task_class": task} | _compose("train", groups)
-    given = _compose(None, overrides) | ({"run_dir": names["run_dir"]} if "run_dir" in names else {})
-    tuned: Any = base.pop("tuned", {})
-    reject_unknown(tuned, ("cpu", "gpu"), "tuned.")
-
     # Choosing a backend can import torch and Warp, so mistakes are looked for first.
-    env = train_cfg(merged(base, given)).env
-    name, device = choose_backend(env.backend, env.device)
-    tuned = tuned.get("gpu" if name == "mjwarp" and device.type == "cuda" else "cpu", {})
-    tuned = {key: value for key, value in tuned.items() if key not in algos} | {"algo": tuned.get(algo, {})}
-    chosen = {"env": {"backend": name, "device": str(device)}}
-    return train_cfg(merged(merged(merged(base, tuned), given), chosen))
+    on_cpu, on_gpu = settings("cpu"), settings("gpu")
+    name, device = choose_backend(on_cpu.env.backend, on_cpu.env.device)
+    cfg = on_gpu if name == "mjwarp" and device.type == "cuda" else on_cpu
+    cfg.env.backend, cfg.env.device = name, str(device)
+    return cfg
+
+
+def _own_folder(config_dir: Path) -> Path:
+    if not config_dir.is_dir():
+        raise ConfigError(f"--config-dir {config_dir} is not a folder. Name one that has a task/ folder in it.")
+    for path in config_dir.glob("*/*.yaml"):
+        if (CONFIG_DIR / path.relative_to(config_dir)).exists():
+            raise ConfigError(f"{path} has the name of a shipped file, which would hide it. Rename it.")
+    return config_dir.resolve()
+
+
+def _defaults(task: str, algo: str, backend: str, folders: list[Path]) -> dict[str, Any]:
+    """What Hydra composes for these names. A task or a backend needs no YAML of its own."""
+    check_backend_name(backend)
+    is_preset = task in (presets := _choices("task", folders))
+    if not is_preset and ":" not in task and not task.endswith(".py") and task not in task_names():
+        hint = suggest(task, {*presets, *task_names()})
+        raise ConfigError(f"Unknown task {task!r}. {hint} Your own is task=file.py:Class.")
+    groups = [f"task@_global_={_quoted(task)}" if is_preset else "~task@_global_", f"algo={algo}"]
+    groups += [f"backend={backend}"] * (backend in _choices("backend", folders))
+    groups += [f"hydra.searchpath=[{','.join(_quoted(f'file://{folder}') for folder in folders[1:])}]"]
+    config = _compose("train", groups, f"the preset {task}.yaml")
+    if is_preset and "task_class" not in config:
+        raise ConfigError(
+            f"The preset {task}.yaml names no task. Add `task_class: file.py:Class` or `defaults: [NAME]`."
+        )
+    return {"task_name": task, "task_class": task} | config
 
 
 def evaluation_config(words: Sequence[str]) -> EvalCfg:
@@ -94,6 +123,8 @@ def _split(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             )
         if key in _TEXT and not (key == "run_dir" and value == "null"):
             names[key] = value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+        elif key.partition(".")[0] in ("hydra", "task_name"):
+            raise ConfigError(f"Unknown setting {key!r}. To choose the run's folder, set run_dir=DIR.")
         elif key in EnvCfg.__dataclass_fields__:
             raise ConfigError(f"Unknown setting {key!r}. Did you mean 'env.{key}'?")
         else:
@@ -118,18 +149,16 @@ def _choices(group: str, folders: list[Path]) -> list[str]:
     return [path.stem for folder in folders for path in (folder / group).glob("*.yaml")]
 
 
-def _compose(root: str | None, overrides: list[str]) -> dict[str, Any]:
-    with _readable_errors(), initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+def _compose(root: str | None, overrides: list[str], what: str = "the settings") -> dict[str, Any]:
+    with _readable_errors(what), initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
         config: Any = OmegaConf.to_container(compose(root, overrides), resolve=root is not None)
     return dict(config)
 
 
 @contextlib.contextmanager
-def _readable_errors() -> Iterator[None]:
+def _readable_errors(what: str) -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeError) as error:
         reason = " ".join(f"{error} {error.__cause__ or ''}".split()).partition("See https://")[0].strip()
-        raise ConfigError(
-            f"Cannot read the settings: {reason}. Check that override, or that UTF-8 YAML file."
-        ) from None
+        raise ConfigError(f"Cannot read {what}: {reason}. Check its syntax, and that any file is UTF-8.") from None

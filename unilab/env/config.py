@@ -8,6 +8,9 @@ from pydantic.dataclasses import dataclass
 
 from unilab.settings import reject_unknown
 
+FROM_TASK = ("sim_dt", "decimation", "max_episode_seconds", "randomize")
+"""The fields that a task has too. Where one is None here, the task's counts."""
+
 MAX_FRAMES = 1000
 """The longest observation history and action delay."""
 
@@ -24,6 +27,12 @@ def _regular_expression(pattern: str) -> str:
     except re.error as error:
         raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
     return pattern
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("input should be a number")
+    return value
 
 
 def _on_or_off(value: Any) -> Any:
@@ -45,7 +54,7 @@ class Checked:
         return data
 
 
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Range = Annotated[tuple[float, float], AfterValidator(_ordered)]
 Pattern = Annotated[str, AfterValidator(_regular_expression)]
@@ -80,7 +89,6 @@ class EnvCfg(Checked):
     backend: str = "auto"
     device: Annotated[str | None, BeforeValidator(_device_name)] = None
 
-    # None takes the task's field of the same name, and for `sim_dt` then the model's time step.
     sim_dt: Positive | None = None
     decimation: Count | None = None
     max_episode_seconds: Positive | None = None

@@ -41,8 +41,12 @@ class Draws:
         self.block = self.block.new_zeros(sum(self._sizes.values()))
         self._frozen = True
 
-    def refill(self) -> None:
-        self.block.uniform_(generator=self.generator)
+    def refill(self, phase: str | None = None) -> None:
+        """Draw the whole block afresh, or the stretch of one phase."""
+        if phase is None:
+            self.block.uniform_(generator=self.generator)
+        elif phase in self._starts:
+            self.block.narrow(0, self._starts[phase], self._sizes[phase]).uniform_(generator=self.generator)
 
     def take(self, shape: Sequence[int]) -> Tensor:
         """The next numbers of this phase. A view of the block: do not change it in place."""

@@ -21,6 +21,25 @@ def run_eagerly(segment: Segment) -> None:
     segment()
 
 
+class _Same:
+    """Equal only to a note of the very same object, which it keeps alive so that its id is not reused."""
+
+    def __init__(self, item: object) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.item is self.item
+
+
+def _python_state(value: Any) -> Any:
+    """A copy that compares numbers and text by value, through lists and dicts, and anything else by identity."""
+    if isinstance(value, dict):
+        return {key: _python_state(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_python_state(item) for item in value]
+    return repr(value) if isinstance(value, int | float | str) else _Same(value)
+
+
 @dataclass
 class _Call:
     segment: Segment
@@ -34,9 +53,23 @@ class Graphs:
     def __init__(self, device: torch.device, required: bool) -> None:
         self._device, self._required = device, required
         self.replays: dict[str, Segment] = {}
+        self._attributes: dict[str, Any] = {}
 
     def run(self, segment: Segment) -> None:
         self.replays.get(segment.__name__, segment)()
+
+    def watch(self, task: Any) -> None:
+        """Note the task's Python values. A graph holds them as constants."""
+        self._attributes = _python_state(vars(task))
+
+    def drop_if_changed(self, task: Any) -> None:
+        if self.replays and (changed := self._changed_attribute(task)):
+            self.replays.clear()
+            self._give_up("the step", f"task.{changed} was changed; keep it in a sim.buffer and use copy_() or fill_()")
+
+    def _changed_attribute(self, task: Any) -> str | None:
+        now = _python_state(vars(task))
+        return next((name for name, value in now.items() if value != self._attributes.get(name, ())), None)
 
     def capture(
         self, rehearse: Callable[[Runner], None], save: Callable[[], State], load: Callable[[State], None], task: Any
@@ -53,11 +86,11 @@ class Graphs:
             segment()
             calls.append(_Call(segment, before, save()))
 
-        attributes = dict(vars(task))
+        self.watch(task)
         rehearse(trace)
-        if changed := [name for name, value in vars(task).items() if value is not attributes.get(name)]:
+        if changed := self._changed_attribute(task):
             # Any segment might read the attribute, and a few steps cannot show that none does.
-            self._give_up("the step", f"the task assigns self.{changed[0]}; keep it in a sim.buffer and use copy_()")
+            self._give_up("the step", f"the task changes self.{changed}; keep it in a sim.buffer and use copy_()")
             return
 
         for name, call in {call.segment.__name__: call for call in calls}.items():
@@ -80,7 +113,8 @@ class Graphs:
         gc.collect()  # freeing a Warp array in the middle of a capture would break it
         graph = torch.cuda.CUDAGraph()
         capture = torch.cuda.graph(graph, stream=torch.cuda.Stream(self._device), capture_error_mode="thread_local")
-        with torch.cuda.device(self._device), capture:
+        # The outer context puts the caller's stream back even if the capture fails.
+        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream(self._device)), capture:
             segment()
         return graph.replay
 

@@ -5,6 +5,7 @@ can be replayed from a graph.
 """
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -22,18 +23,20 @@ from unilab.settings import reject_unknown
 
 
 class Program:
-    """Attributes:
-    action: The caller's action, copied here before `act`.
-    ctrl: What `act` or `control` leaves for physics.
-    ended: The envs that `score` ended, and `restart` starts again.
-    results: What `step` returns besides observations, by name.
+    """The segments, and the tensors that pass between them.
+
+    Attributes:
+        action: The caller's action, copied here before `act`.
+        ctrl: What `act` or `control` leaves for physics.
+        ended: The envs that `score` ended, and `restart` starts again.
+        results: What `step` returns besides observations, by name.
     """
 
     def __init__(self, task: Task, sim: Sim, backend: Backend, cfg: EnvCfg, strict: bool) -> None:
         """With `strict`, a bad action reaches the backend untouched, for it to raise."""
         assert cfg.max_episode_seconds is not None
         self._task, self._sim, self._backend, self._cfg, self._strict = task, sim, backend, cfg, strict
-        self.max_steps = max(1, math.ceil(cfg.max_episode_seconds / sim.dt - 1e-6))
+        self.max_steps = max(1, math.ceil(min(cfg.max_episode_seconds / sim.dt, 2**60) - 1e-6))
         self.latch = Latch(sim, backend, cfg)
         self.observations = Observations(task, sim, self.latch, cfg.obs_history)
         self.step_means, self.episode_means = Means(sim, "env/step_means"), Means(sim, "env/episode_means")
@@ -142,6 +145,13 @@ class Program:
         weighted = self.latch.screen(weighted.T, self._reward_columns, diverged).T
         named = {f"reward/{name}": row for name, row in zip(terms, weighted.unbind(), strict=True)}
         return weighted.sum(dim=0).nan_to_num_(), named
+
+    def set_weights(self, weights: Mapping[str, float], previous: Mapping[str, float]) -> None:
+        """Apply the weights that differ from `previous`, and leave those that a curriculum may have moved."""
+        reject_unknown(weights, self._reward_names, "task.reward_weights.")
+        for name in self._reward_names:
+            if weights.get(name, 1.0) != previous.get(name, 1.0):
+                self._sim.reward_weight(name).fill_(weights.get(name, 1.0))
 
     def _publish(self, **results: Tensor) -> None:
         if not self.results:

@@ -6,15 +6,13 @@ import logging
 import mujoco
 import numpy as np
 
-from unilab.env.config import EnvCfg
+from unilab.env.config import FROM_TASK, EnvCfg
 from unilab.env.randomization import prepare_spec
 from unilab.env.task import Task
 from unilab.errors import ConfigError, UnilabError
 from unilab.settings import validated
 
 log = logging.getLogger(__name__)
-
-_FROM_TASK = ("sim_dt", "decimation", "max_episode_seconds", "randomize")
 
 
 @dataclasses.dataclass
@@ -44,7 +42,7 @@ def build_scene(task: Task, cfg: EnvCfg) -> Scene:
 
 def with_task_defaults(cfg: EnvCfg, task: Task) -> EnvCfg:
     """A copy of `cfg` in which the task's settings stand in for None."""
-    defaults = {name: getattr(task, name) for name in _FROM_TASK if getattr(cfg, name) is None}
+    defaults = {name: getattr(task, name) for name in FROM_TASK if getattr(cfg, name) is None}
     return dataclasses.replace(cfg, **validated(EnvCfg, defaults, "task."))
 
 

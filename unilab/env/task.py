@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import difflib
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_type_hints
@@ -99,6 +101,8 @@ class Task:
                 as_dataclass(base)
         annotations = dict(inspect.get_annotations(cls))
         for name, value in list(vars(cls).items()):
+            if not hasattr(Task, name):
+                _warn_if_misspelt(cls, name)
             # A bare `decimation = 4` is not a field, so the inherited default would silently win.
             if name in cls.__dataclass_fields__ and name not in annotations:
                 annotations[name] = get_type_hints(cls, include_extras=True)[name]
@@ -121,3 +125,11 @@ class Task:
 def as_dataclass(cls: type[Any]) -> type[Any]:
     """Decorate a task class that its author left bare. This waits for its first use, when that is known."""
     return cls if "__dataclass_fields__" in vars(cls) else dataclasses.dataclass(kw_only=True)(cls)
+
+
+def _warn_if_misspelt(cls: type, name: str) -> None:
+    known = [key for key in (*vars(Task), *Task.__dataclass_fields__, "control") if not key.startswith("_")]
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.92)
+    if close and close[0] not in vars(cls) and not name.startswith("_"):
+        message = f"{cls.__name__} defines {name!r}, which unilab does not use. Did you mean {close[0]!r}?"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)

@@ -77,7 +77,6 @@ class TorchEnv:
         with torch.inference_mode(False), torch.no_grad():  # the state must be writable in and out of that mode
             self.backend = create_backend(name, model, cfg.num_envs, self.device, **options)
             self._assemble()
-        task._in_use = True
 
     def _assemble(self) -> None:
         cfg, task, backend = self.cfg, self.task, self.backend
@@ -101,7 +100,10 @@ class TorchEnv:
         if self._wants_graphs():
             with self._leaving_no_trace():
                 self._graphs.capture(self._rehearse, self._save, self._load, task)
+        self._weights = dict(task.reward_weights)
         self.reset()
+        task._in_use = True
+        self._graphs.watch(task)
 
     def _wants_graphs(self) -> bool:
         pays = self.sim.device.type == "cuda" and not self._strict
@@ -111,6 +113,7 @@ class TorchEnv:
         """Apply `action`, (num_envs, num_actions). What this returns is the caller's: no later step changes it."""
         self._require_action(action)
         self.sim._check_views("between steps")
+        self._follow_task()
         self._monitor.poll()
         with torch.no_grad():
             self._program.action.copy_(action)
@@ -124,6 +127,13 @@ class TorchEnv:
                 self._monitor.check()
             return self._result()
 
+    def _follow_task(self) -> None:
+        """Take in what the caller has set on the task since the last step."""
+        self._graphs.drop_if_changed(self.task)
+        if self.task.reward_weights != self._weights:
+            self._program.set_weights(self.task.reward_weights, self._weights)
+            self._weights = dict(self.task.reward_weights)
+
     def _advance(self, run: Runner, rehearsal: bool = False) -> None:
         """One step. `run` calls a torch segment, or replays its graph; the backend replays its own."""
         program = self._program
@@ -131,6 +141,7 @@ class TorchEnv:
         run(program.act)
         if hasattr(self.task, "control"):
             for _ in range(self.decimation):
+                self._draws.refill("control")
                 run(program.control)
                 self._step_physics(1, rehearsal)
         else:
@@ -164,12 +175,15 @@ class TorchEnv:
         """A step that may be refused before physics. Its bad action must not stay in the queue or the task."""
         buffers = {name: buffer.clone() for name, buffer in self.sim._buffers.items()}
         generator = self._draws.generator.get_state()
+        physics = self.backend.state_dict() if hasattr(self.task, "control") else None  # it may fail in any substep
         try:
             self._advance(self._graphs.run)
         except NonFiniteError as error:
             for name, saved in buffers.items():
                 self.sim._buffers[name].copy_(saved)
             self._draws.generator.set_state(generator)
+            if physics is not None:
+                self.backend.load_state_dict(physics)
             if self._strict:
                 error.step = int(self.sim.total_steps) + 1  # the backend counts its own calls
             else:
@@ -255,7 +269,7 @@ class TorchEnv:
         """A copy of all that the next step depends on. It loads with `torch.load(weights_only=True)`."""
         tensors = self._save()
         del tensors["draws"]
-        return {"version": STATE_VERSION, "backend": type(self.backend).__name__, "tensors": tensors}
+        return {"version": STATE_VERSION, "settings": self._settings(), "tensors": tensors}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Carry on from a `state_dict` of an env with the same task, engine and settings."""
@@ -263,8 +277,9 @@ class TorchEnv:
             raise ConfigError(
                 f"This env state has version {state.get('version')}, not {STATE_VERSION}. Upgrade unilab."
             )
-        if state["backend"] != type(self.backend).__name__:
-            raise ConfigError(f"This env state is from {state['backend']}. Load it into an env on that backend.")
+        for name, value in self._settings().items():
+            if state["settings"][name] != value:
+                raise ConfigError(f"This env state does not fit: its {name} is {state['settings'][name]}, not {value}.")
         saved, own = state["tensors"], self.state_dict()["tensors"]
         for key in sorted(saved.keys() | own.keys()):
             # A backend keeps only the fields that were read, so its keys may differ.
@@ -276,6 +291,12 @@ class TorchEnv:
         with torch.inference_mode(False), torch.no_grad():
             self._load(saved)
         self._monitor.restart()
+
+    def _settings(self) -> dict[str, Any]:
+        """What a state depends on, but its tensors' shapes do not show."""
+        randomized = sorted({setting.field for setting in self.cfg.randomize or ()})
+        engine = type(self.backend).__name__
+        return {"engine": engine, "sim_dt": self.cfg.sim_dt, "decimation": self.decimation, "randomize": randomized}
 
     def _save(self) -> State:
         state = {f"backend/{key}": value for key, value in self.backend.state_dict().items()}

@@ -1,5 +1,7 @@
 """A trained policy and its env, from a run folder."""
 
+import logging
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +18,8 @@ from unilab.learning.config import PpoCfg
 from unilab.learning.run import Run, open_checkpoint
 from unilab.settings import validated
 from unilab.tasks.registry import create_task, find_task, merged
+
+log = logging.getLogger(__name__)
 
 # These describe the machine that trained the run, which may not be this one.
 _OF_THE_MACHINE = ("backend", "device", "graphs", "num_threads")
@@ -71,7 +75,8 @@ def _restore_env(run: Run, task_options: Mapping[str, Any], changes: dict[str, A
     kept = {key: value for key, value in config["env"].items() if key not in (*_OF_THE_MACHINE, *task_options)}
     cfg = EnvCfg(**(validated(EnvCfg, kept, "env.") | changes))
     # Any setting of the task's own might shape the scene, so changing one builds it again, from the original files.
-    rebuild = run.record["needs_build"] or task_options.keys() - Task.__dataclass_fields__.keys()
+    own_settings = task_options.keys() - Task.__dataclass_fields__.keys()
+    rebuild = run.record["needs_build"] or own_settings or changes.get("randomize") or task_options.get("randomize")
     env = TorchEnv(task, cfg, model=None if rebuild else run.load_model())
 
     trained = run.record["observations"]["policy"], config["env"]["obs_history"], run.record["num_actions"]
@@ -81,4 +86,6 @@ def _restore_env(run: Run, task_options: Mapping[str, Any], changes: dict[str, A
             f"The policy in {run.folder} was trained with (observation terms, obs_history, actions) = {trained}, "
             f"but this env has {now}. Drop the settings that change them."
         )
+    if not math.isclose(env.dt, run.record["dt"]):
+        log.warning("This policy was trained to act every %g s, and now acts every %g s.", run.record["dt"], env.dt)
     return env
