@@ -49,7 +49,8 @@ def biped():
     """Drawn with straight legs and hanging arms; no keyframe, and only its joints have names."""
     limbs, down = "", "0 0 -0.3"
     for side, y in (("l", 0.1), ("r", -0.1)):
-        foot = f'<body pos="{down}"><joint name="ankle_{side}"/><geom type="box" pos="0 0 -0.03" size="0.12 0.04 0.02"/></body>'
+        sole = '<geom type="box" pos="0 0 -0.03" size="0.12 0.04 0.02"/>'
+        foot = f'<body pos="{down}"><joint name="ankle_{side}"/>{sole}</body>'
         leg = link(f"hip_{side}", down, link(f"knee_{side}", down, foot, down, 'range="0 140"'))
         limbs += f'<body pos="0 {y} -0.1"><joint name="roll_{side}" axis="1 0 0"/><geom type="sphere"/>{leg}</body>'
         limbs += link(f"arm_{side}", "0 0 -0.45", pos=f"0 {2 * y} 0.1")
@@ -73,7 +74,8 @@ LINKAGE = robot(
     """<body name="crank" pos="0.1 0 0"><joint name="crank"/><geom fromto="0 0 0 0 0 -0.2"/>
          <body name="rod" pos="0 0 -0.1"><joint name="ball" type="ball" damping="0.01"/>
            <geom fromto="0 0 0 -0.2 0 0" size="0.01" contype="0" conaffinity="0"/></body></body>
-       <body name="piston" pos="-0.1 0 0"><joint name="slide" type="slide" axis="1 0 0" damping="1"/><geom type="sphere"/>
+       <body name="piston" pos="-0.1 0 0"><joint name="slide" type="slide" axis="1 0 0" damping="1"/>
+         <geom type="sphere"/>
          <body name="paddle"><joint name="paddle" axis="1 0 0"/><geom fromto="0 0 0 0 0 -0.2"/></body></body>""",
     ["paddle", "crank"],
     '<equality><connect body1="rod" body2="piston" anchor="-0.2 0 0"/></equality>',
@@ -106,7 +108,8 @@ def test_a_scene_with_includes_meshes_and_a_floor_of_its_own_as_windows_saves_it
         '"radian"', '"radian" meshdir="meshes"'
     )
     scene = """<mujoco><include file="body.xml"/><asset><mesh file="toe.obj"/></asset><worldbody>
-        <geom type="box" pos="0 0 -2" size="9 9 0.5"/><body pos="3 0 -1"><freejoint/><geom type="sphere" size="0.1"/></body></worldbody></mujoco>"""
+        <geom type="box" pos="0 0 -2" size="9 9 0.5"/>
+        <body pos="3 0 -1"><freejoint/><geom type="sphere" size="0.1"/></body></worldbody></mujoco>"""
     for name, text in (("body.xml", body), ("scene.xml", scene)):
         (folder / name).write_text(text, "utf-8-sig", newline="\r\n")
     env = unilab.make("velocity", {"robot": str(folder / "scene.xml"), **CALM}, num_envs=4, backend="cpu")
@@ -189,6 +192,68 @@ def test_every_inferred_setting_takes_an_override():
     assert env.sim.ctrl[0, :3].tolist() == pytest.approx([0.5, 1.2, -1.1])
 
 
+PLATFORM = '<geom type="plane" size="0 0 1"/><geom type="box" size="2 2 0.2"/>'
+CRATE = '<geom type="box" pos="3 0 0" size="0.2 0.2 0.2"/>'
+TAIL = '<body pos="-0.2 0 0"><joint name="tail"/><geom fromto="0 0 0 -0.1 0 -0.26" size="0.01" mass="0.05"/></body>'
+AWKWARD = {
+    "on a platform over a plane": in_world(QUADRUPED, PLATFORM),
+    "beside a crate, with no floor": in_world(QUADRUPED, CRATE),
+    "with the hind legs more bent": QUADRUPED.replace('0 0.8 -1.6  0 0.8 -1.6"', '0 0.95 -1.9  0 0.95 -1.9"'),
+    "with a tail near the ground": QUADRUPED.replace("    </body>\n  </worldbody>", f"{TAIL}</body></worldbody>")
+    .replace("</actuator>", '<motor joint="tail"/></actuator>')
+    .replace('-1.6"/>', '-1.6 0"/>'),
+    "with turned sites by default": QUADRUPED.replace("<motor ctrl", '<site euler="0 1.57 0"/><motor ctrl'),
+    "turned, with no keyframe": NO_KEYFRAME.replace('name="trunk"', 'name="trunk" euler="0 0 1.57"'),
+    "with an empty keyframe": re.sub(' qpos="[^"]*"', "", QUADRUPED),
+    "with its root frame on the ground": QUADRUPED.replace('"root"/>', '"root"/><frame pos="0 0 0.3">').replace(
+        "    </body>\n  </worldbody>", "</frame></body></worldbody>"
+    ),
+}
+
+
+@pytest.mark.parametrize("xml", AWKWARD.values(), ids=AWKWARD)
+def test_an_awkward_quadruped_stands_on_its_four_feet(xml):
+    env = make(xml, randomize=None)
+    assert env.task.feet == FEET and env.task.height == pytest.approx(0.3, abs=0.04)
+    assert_stands(env)
+    assert (env.task._feet("contact") > 0).all()
+
+
+def test_a_sole_that_is_not_quite_level_keeps_its_heel():
+    spheres = "".join(f'<geom type="sphere" size="0.01" pos="{x} 0 -0.05"/>' for x in (-0.1, 0.1))
+    xml = re.sub('<geom type="box" pos="0 0 -0.03"[^>]*>', spheres, biped())
+    assert make(xml, pose={"ankle.*": -0.2}).sim.model.geom_contype.tolist().count(1) == 4
+
+
+def test_a_lagging_servo_starts_at_its_target():
+    env = make(
+        QUADRUPED.replace('<motor ctrlrange="-25 25"/>', '<position kp="40" timeconst="0.1"/>').replace(
+            "<motor ", "<position "
+        )
+    )
+    assert env.sim.act[0].tolist() == pytest.approx([0, 0.8, -1.6] * 4)
+
+
+def test_a_position_and_velocity_pair_becomes_one_servo():
+    pairs = r'<velocity joint="\1" kv="2"/><position joint="\1" kp="50"/>'
+    env = make(re.sub(r'<motor name="\w+" joint="(\w+)"/>', pairs, QUADRUPED))
+    np.testing.assert_array_equal(env.sim.model.actuator_biasprm[:, 1:3], [[-50, -2]] * 12)
+
+
+def test_forward_can_be_another_axis_of_the_base():
+    env = make(QUADRUPED, forward="-y")
+    rollout(env, 5)
+    for qpos, forward in zip(env.sim.qpos.double().numpy(), env.sim.sensor("forward"), strict=True):
+        mujoco.mju_rotVecQuat(expected := np.zeros(3), np.array([0, -1.0, 0]), qpos[3:7])
+        np.testing.assert_allclose(forward, expected, atol=1e-5)
+
+
+def test_a_pose_for_one_joint_keeps_the_rest_and_is_checked_against_its_range():
+    with pytest.warns(RuntimeWarning, match="front_left_roll stands at 0.9, outside its range"):
+        pose = make(NO_KEYFRAME, pose={"front_left_roll": 0.9}).task.pose
+    assert pose == make(NO_KEYFRAME).task.pose | {"front_left_roll": 0.9}
+
+
 def test_a_fixed_robot_is_freed_when_its_base_is_named():
     xml = QUADRUPED.replace('<freejoint name="root"/>', "").replace("0 0 0.3 1 0 0 0", "")
     with pytest.raises(unilab.ConfigError, match=r"Set task\.base to 'trunk'"):
@@ -209,6 +274,14 @@ def test_a_fixed_robot_is_freed_when_its_base_is_named():
             r"glue.*task\.joints",
         ),
         (QUADRUPED, {"feet": ["front_left_shenk"]}, "Did you mean 'front_left_shank'"),
+        (QUADRUPED, {"height": 0.8}, r"task\.height=0\.8"),
+        (QUADRUPED.replace("<default>", '<option gravity="0 -9.8 0"/><default>', 1), {}, "down z"),
+        (
+            QUADRUPED.replace("<default>", '<option><flag sensor="disable"/></option><default>', 1),
+            {},
+            'sensor="disable"',
+        ),
+        (QUADRUPED.replace("<actuator>", '<equality><weld body1="trunk"/></equality><actuator>'), {}, "ties the robot"),
         (QUADRUPED, {"feet": ["trunk"]}, "not on a limb"),
         (QUADRUPED, {"joints": ["root"]}, "no motor or servo"),
         (QUADRUPED, {"kp": {"elbow": 3}}, "matches no driven joint"),
@@ -219,7 +292,7 @@ def test_a_fixed_robot_is_freed_when_its_base_is_named():
             r"open by.*task\.pose",
         ),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_what_cannot_be_worked_out_is_asked_for_by_name(xml, options, message):
     with pytest.raises(unilab.ConfigError, match=message):
@@ -266,7 +339,8 @@ def test_c18_a_robot_starts_on_the_ground_under_it(x, start):
         f'<asset><hfield name="land" nrow="2" ncol="9" size="4 4 1.3 0.1" elevation="{profile}"/></asset><actuator>'
     )
     xml = in_world(QUADRUPED, '<geom type="hfield" hfield="land" pos="0 0 -0.3"/>').replace("<actuator>", hfield)
-    env = make(xml.replace('qpos="0 0 0.3', f'qpos="{x} 0 0.3'))
+    xml = in_world(xml, '<geom type="plane" pos="0 0 -0.5" size="0 0 1"/>')
+    env = make(xml.replace('qpos="0 0 0.3', f'qpos="{x} 0 0.3'), randomize=None)
     assert env.sim.qpos[:, 2].tolist() == pytest.approx([start] * 4, abs=0.05)
     assert_stands(env)
 

@@ -14,14 +14,20 @@ from unilab.env.sim import Sim
 EVERYTHING = 2**31 - 1  # as a collision mask
 _FINEST_CELL = 0.025  # m
 _MAX_CELLS = 600_000  # a larger scene gets coarser cells
-_SLOPED_PLANE_REACH = 30.0  # m
+_PLANE_REACH = 30.0  # m: how much of an endless, sloping plane is mapped
 
 
 def add_ground(spec: mujoco.MjSpec, **attributes: Any) -> mujoco.MjsGeom:
     """A geom in the world that everything collides with, whatever the robot's <default> says of geoms."""
     plain = {"contype": EVERYTHING, "conaffinity": EVERYTHING, "priority": 0, "group": 0, "margin": 0, "gap": 0}
-    pose = {"pos": [0, 0, 0], "quat": [1, 0, 0, 0], "fromto": [np.nan] * 6}
-    return spec.worldbody.add_geom(**plain | pose | {"rgba": [0.5, 0.5, 0.5, 1], "material": ""} | attributes)
+    looks = {"pos": [0, 0, 0], "quat": [1, 0, 0, 0], "rgba": [0.5, 0.5, 0.5, 1], "material": ""}
+    return ignore_default_pose(spec.worldbody.add_geom(**plain | looks | attributes))
+
+
+def ignore_default_pose(element: Any) -> Any:
+    """Make a new geom's or site's `pos` and `quat` count, over an `euler` or `fromto` in the model's <default>."""
+    element.alt.type, element.fromto = mujoco.mjtOrientation.mjORIENTATION_QUAT, [np.nan] * 6
+    return element
 
 
 def colliders(model: mujoco.MjModel) -> np.ndarray:
@@ -37,6 +43,15 @@ def ground_geoms(model: mujoco.MjModel) -> np.ndarray:
     return np.flatnonzero(colliders(model) & (model.body_weldid[model.geom_bodyid] == 0) & ~mocap)
 
 
+def bounds(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The low and high corners of each geom's box in the world, each (n, 3)."""
+    rotation, box = data.geom_xmat[geoms].reshape(-1, 3, 3), model.geom_aabb[geoms]
+    box[model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE] = [0, 0, 0, _PLANE_REACH, _PLANE_REACH, 0]
+    centre = data.geom_xpos[geoms] + np.einsum("gij,gj->gi", rotation, box[:, :3])
+    reach = np.einsum("gij,gj->gi", np.abs(rotation), box[:, 3:])
+    return centre - reach, centre + reach
+
+
 class HeightMap:
     """The top of whatever is fixed to the world (planes, heightfields, boxes, meshes), surveyed once with rays."""
 
@@ -45,24 +60,18 @@ class HeightMap:
         data = mujoco.MjData(model)
         mujoco.mj_kinematics(model, data)
         planes = model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE
-        rotation, box = data.geom_xmat[geoms].reshape(-1, 3, 3), model.geom_aabb[geoms]
-        uneven = ~planes | (rotation[:, 2, 2] < 1 - 1e-9)
+        uneven = ~planes | (data.geom_xmat[geoms, 8] < 1 - 1e-9)
         self._level = None if uneven.any() else float(data.geom_xpos[geoms, 2].max())
         if self._level is not None:
             return
 
-        box[planes] = [0, 0, 0, _SLOPED_PLANE_REACH, _SLOPED_PLANE_REACH, 0]
-        centre = data.geom_xpos[geoms] + np.einsum("gij,gj->gi", rotation, box[:, :3])
-        reach = np.einsum("gij,gj->gi", np.abs(rotation), box[:, 3:])
-        low, high = (
-            (centre - reach)[uneven].min(axis=0),
-            (centre + reach).max(axis=0, where=uneven[:, None], initial=-np.inf),
-        )
+        lows, highs = bounds(model, data, geoms)
+        low, high = lows[uneven].min(axis=0), highs[uneven].max(axis=0)
         self._cell = max(_FINEST_CELL, math.sqrt(np.prod((high - low)[:2]) / _MAX_CELLS))
         corner = low[:2] - 1.5 * self._cell  # the rim is off the geoms, and stands for everything beyond it
         shape = np.ceil((high[:2] - corner) / self._cell).astype(int) + 2
         points = corner + self._cell * np.moveaxis(np.indices(tuple(shape)), 0, -1)
-        heights = _survey(model, geoms, points.reshape(-1, 2), max(high[2], centre[:, 2].max()) + 1.0)
+        heights = _survey(model, geoms, points.reshape(-1, 2), highs[:, 2].max() + 1.0)
         self._heights = sim.tensor(np.nan_to_num(heights, nan=np.nanmin(heights)))
         self._corner, self._last, self._columns = sim.tensor(corner), sim.tensor(shape - 1), int(shape[1])
 

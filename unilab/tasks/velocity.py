@@ -1,5 +1,6 @@
 """Joystick locomotion: any legged robot learns to follow a commanded velocity."""
 
+import logging
 import math
 from typing import Annotated
 
@@ -13,13 +14,14 @@ from unilab.env.config import Positive, Range
 from unilab.env.sim import Sim
 from unilab.tasks.ground import HeightMap
 from unilab.tasks.legged.anatomy import equality_rows
-from unilab.tasks.legged.robot import STAND, LeggedTask
+from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask
 from unilab.tasks.parts import noisy, push
 from unilab.tasks.terrain import Curriculum
 
+log = logging.getLogger(__name__)
+
 MAX_ACTION = 6.0
 MAX_TILT = 1.0  # rad from upright
-MIN_HEIGHT = 0.55  # of the standing height
 
 
 class Velocity(LeggedTask):
@@ -76,6 +78,8 @@ class Velocity(LeggedTask):
         model, stand = sim.model, mujoco.MjData(sim.model)
         mujoco.mj_resetDataKeyframe(model, stand, model.key(STAND).id)
         mujoco.mj_forward(model, stand)
+        gait = f"gait_seconds {self.gait_seconds}, swing_height {self.swing_height} m"
+        log.info("The policy acts at %.4g Hz, with %s.", 1 / sim.dt, gait)
         self.root = model.joint(model.body(self.base).jntadr[0]).name
         self.tall, self.stride, self.lift = self.height, self.gait_seconds, self.swing_height
         self.usual_torque = float(model.body(self.base).subtreemass[0]) * 9.81 * self.height
@@ -86,7 +90,7 @@ class Velocity(LeggedTask):
         self.speeds = sim.tensor(model.jnt_dofadr[joints], torch.int64)
         self.servos = sim.tensor([list(model.actuator_trnid[:, 0]).index(joint) for joint in joints], torch.int64)
         self.scales = sim.tensor([self.action_scale[name] for name in self.joints])
-        self.stand_qpos, self.stand_ctrl = sim.tensor(stand.qpos), sim.tensor(stand.ctrl)
+        self.stand_qpos, self.stand_ctrl, self.stand_act = map(sim.tensor, (stand.qpos, stand.ctrl, stand.act))
         self.stand_joints = self.stand_qpos[self.positions]
         # Moving one joint of a closed chain would open it, so those start exactly in the standing pose.
         self.start_noise = 0.4 * self.scales * sim.tensor(~equality_rows(model, stand)[1][model.jnt_dofadr[joints]])
@@ -98,9 +102,7 @@ class Velocity(LeggedTask):
         feet = np.array([stand.sensor(f"foot{i}_position").data for i in range(len(self.feet))])
         self.foot_rest = sim.tensor(feet[:, 2])
         self.footprint = sim.tensor(np.r_[feet[:, :2] - stand.body(self.base).xpos[:2], [[0, 0]]])
-        self.foot_phase = sim.tensor(
-            math.pi * _alternate(feet[:, :2] - feet[:, :2].mean(axis=0), stand.sensor("forward").data)
-        )
+        self.foot_phase = sim.tensor(math.pi * _alternate(feet - feet.mean(axis=0)))
         grid = np.meshgrid(np.linspace(-0.9, 0.9, 7), np.linspace(-0.6, 0.6, 5))
         self.scan_points = sim.tensor(np.stack(grid, axis=-1).reshape(-1, 2) * math.sqrt(self.height))
 
@@ -120,7 +122,7 @@ class Velocity(LeggedTask):
         planar = (self.command[:, :2] - sim.sensor("velocity")[:, :2]).norm(dim=1)
         torch.stack([planar, (self.command[:, 2] - sim.sensor("gyro")[:, 2]).abs()], dim=1, out=self.error)
         self.episode_error += planar
-        self.base_height.copy_(self._above_ground(sim.joint(self.root).qpos))
+        self.base_height.copy_(self._above_ground(sim.sensor("position")))
 
     def terminations(self, sim: Sim) -> dict[str, Tensor]:
         return {"fell": (sim.sensor("up")[:, 2] < math.cos(MAX_TILT)) | (self.base_height < MIN_HEIGHT * self.tall)}
@@ -159,7 +161,7 @@ class Velocity(LeggedTask):
             self.curriculum.update(sim, truncated & (self.episode_error < 0.35 * sim.episode_step), terminated)
 
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
-        clock, base = self._clock(sim), sim.joint(self.root).qpos
+        clock, base = self._clock(sim), sim.sensor("position")
         sensed = {  # what a real robot has, and the noise on each
             "gyro": (sim.sensor("gyro"), 0.2),
             "up": (sim.sensor("up"), 0.05),
@@ -187,6 +189,8 @@ class Velocity(LeggedTask):
         self._draw_command(sim, mask)
         noise = sim.uniform(-1.0, 1.0, (sim.num_envs, self.num_actions)) * self.start_noise
         sim.write("qpos", self.stand_qpos.expand(sim.num_envs, -1).index_add(1, self.positions, noise), mask)
+        if sim.model.na:  # servos with a lag
+            sim.write("act", self.stand_act, mask)
 
         xy, z, quat = sim.joint(self.root).qpos.split([2, 1, 4], dim=1)
         if self.curriculum:
@@ -219,9 +223,9 @@ class Velocity(LeggedTask):
         return position[..., 2] - self.ground(position[..., :2])
 
 
-def _alternate(feet: np.ndarray, forward: np.ndarray) -> np.ndarray:
+def _alternate(feet: np.ndarray) -> np.ndarray:
     """0 or 1 for each foot, so that neighbours along a side, and across the body, differ."""
-    ahead, left = feet @ forward[:2], feet @ [-forward[1], forward[0]] > 1e-6
+    ahead, left = feet[:, 0], feet[:, 1] > 1e-6
     row = ((ahead[:, None] < ahead) & (left[:, None] == left)).sum(axis=1)
     groups: np.ndarray = (row + left) % 2
     return groups

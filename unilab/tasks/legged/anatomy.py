@@ -11,29 +11,31 @@ from unilab.tasks.ground import colliders
 _JOINT, _GEOM, _TRANSMISSION = mujoco.mjtJoint, mujoco.mjtGeom, mujoco.mjtTrn
 
 
-def find_id(model: mujoco.MjModel, kind: str, name: str, setting: str) -> int:
-    names = [getattr(model, kind)(i).name for i in range(model.nbody if kind == "body" else model.njnt)]
+def find_body(model: mujoco.MjModel, name: str, setting: str) -> int:
+    names = [model.body(body).name for body in range(1, model.nbody)]
     if name not in names:
-        raise ConfigError(f"task.{setting} names {name!r}, but the robot has no such {kind}. {suggest(name, names)}")
-    return names.index(name)
+        raise ConfigError(f"task.{setting} names {name!r}, but the robot has no such body. {suggest(name, names)}")
+    return 1 + names.index(name)
 
 
-def joint_actuators(model: mujoco.MjModel, base: int) -> dict[int, int]:
-    """Each hinge or slide joint of the robot that is driven directly, and its first actuator, in actuator order."""
-    driven: dict[int, int] = {}
-    for actuator in np.flatnonzero(
-        np.isin(model.actuator_trntype, [int(_TRANSMISSION.mjTRN_JOINT), int(_TRANSMISSION.mjTRN_JOINTINPARENT)])
-    ):
+def actuators_by_joint(model: mujoco.MjModel, base: int) -> dict[int, list[int]]:
+    """Each hinge or slide joint of the robot that is driven directly, in actuator order, and its live actuators."""
+    direct = np.isin(model.actuator_trntype, [int(_TRANSMISSION.mjTRN_JOINT), int(_TRANSMISSION.mjTRN_JOINTINPARENT)])
+    disabled = (model.opt.disableactuator >> model.actuator_group.clip(0, 31)) & 1
+    driven: dict[int, list[int]] = {}
+    for actuator in np.flatnonzero(direct & (disabled == 0)):
         joint = int(model.actuator_trnid[actuator, 0])
         scalar = model.jnt_type[joint] in (int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE))
         if scalar and model.body_rootid[model.jnt_bodyid[joint]] == base:
-            driven.setdefault(joint, int(actuator))
+            driven.setdefault(joint, []).append(int(actuator))
     return driven
 
 
 def find_base(model: mujoco.MjModel) -> int:
     """The one free body with driven joints under it."""
-    roots = [body for body in range(1, model.nbody) if model.body_parentid[body] == 0 and joint_actuators(model, body)]
+    roots = [
+        body for body in range(1, model.nbody) if model.body_parentid[body] == 0 and actuators_by_joint(model, body)
+    ]
     if not roots:
         raise ConfigError("The robot has no actuator on a hinge or slide joint. Add a <motor> or <position> for each.")
     free = [body for body in roots if is_free(model, body)]
@@ -78,18 +80,33 @@ def link_geoms(model: mujoco.MjModel, geoms: np.ndarray, body: int) -> np.ndarra
 
 def find_feet(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> list[int]:
     """Of the limbs' last solid links, those that reach lowest in `data`'s pose: not arms, heads or tails."""
-    geoms, driven = solid_geoms(model, base), joint_actuators(model, base)
+    geoms, driven = solid_geoms(model, base), actuators_by_joint(model, base)
     links = {int(link) for link in model.body_weldid[model.geom_bodyid[geoms]]} - {base}
     inner = {ancestor for link in links for ancestor in lineage(model, link)[1:]}
     tips = sorted(link for link in links - inner if driven.keys() & leg_joints(model, link))
     if tips:
         lowest = np.array([bottoms(model, data, link_geoms(model, geoms, tip)).min() for tip in tips])
         reach = np.linalg.norm(data.xpos[tips] - data.xpos[base], axis=1).max()
-        tips = [tip for tip, height in zip(tips, lowest, strict=True) if height < lowest.min() + 0.15 * reach]
+        margin = max(0.15 * reach, 0.35 * (data.subtree_com[base, 2] - lowest.min()))
+        tips = [tip for tip, height in zip(tips, lowest, strict=True) if height < lowest.min() + margin]
+        lengths = [len(leg_joints(model, tip)) for tip in tips]
+        alike = [tip for tip, length in zip(tips, lengths, strict=True) if lengths.count(length) > 1]
+        tips = alike if len(alike) >= 4 else tips  # a tail may hang as low as the feet
     if len(tips) < 2:
         found = [model.body(tip).name for tip in tips]
         raise ConfigError(f"Cannot tell the robot's feet: found only {found}. Name their bodies in task.feet=[A,B].")
     return tips
+
+
+def check_feet(model: mujoco.MjModel, base: int, feet: list[int]) -> None:
+    for foot in feet:
+        name = model.body(foot).name
+        if feet.count(foot) > 1:
+            raise ConfigError(f"task.feet names {name!r} twice. Name each foot once.")
+        if model.body_rootid[foot] != base or not leg_joints(model, foot):
+            raise ConfigError(f"task.feet names {name!r}, which is not on a limb. Name a body at the end of a leg.")
+        if not len(link_geoms(model, solid_geoms(model, base), foot)):
+            raise ConfigError(f"task.feet names {name!r}, which has no collider. Name the body that has the sole.")
 
 
 def soles(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Iterable[int]) -> list[np.ndarray]:
@@ -97,10 +114,13 @@ def soles(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Iterable[
     geoms, result = solid_geoms(model, base), []
     for foot in feet:
         own = link_geoms(model, geoms, foot)
-        candidates = np.r_[own, link_geoms(model, geoms, model.body_parentid[model.body_weldid[foot]])]
-        lowest = bottoms(model, data, own).min()
-        tolerance = 1e-4 + 0.015 * abs(data.xpos[base, 2] - lowest)
-        result.append(candidates[np.abs(bottoms(model, data, candidates) - lowest) < tolerance])
+        heel = link_geoms(model, geoms, model.body_parentid[model.body_weldid[foot]])
+        heights = bottoms(model, data, own)
+        tolerance = 1e-4 + 0.015 * abs(data.subtree_com[base, 2] - heights.min())
+        # A keyframe's feet are seldom quite level, so allow the sole a slope.
+        rise = 0.15 * np.linalg.norm((data.geom_xpos[own] - data.geom_xpos[own[heights.argmin()]])[:, :2], axis=1)
+        level = np.abs(bottoms(model, data, heel) - heights.min()) < tolerance
+        result.append(np.r_[own[heights < heights.min() + tolerance + rise], heel[level]])
     return result
 
 

@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError
+from unilab.tasks.ground import ignore_default_pose
 
 _IMU = "unilab_imu"
 
@@ -14,8 +15,9 @@ def compile_with_names(spec: mujoco.MjSpec) -> mujoco.MjModel:
     """Sensors, settings and messages all need names."""
     spec.compiler.fusestatic = False  # it would renumber the bodies
     for kind, elements in {"body": spec.bodies, "joint": spec.joints, "geom": spec.geoms}.items():
+        taken = {element.name for element in elements}
         for index, element in enumerate(elements):
-            element.name = element.name or f"{kind}#{index}"
+            element.name = element.name or f"{'unnamed_' * (f'{kind}{index}' in taken)}{kind}{index}"
     return spec.compile()
 
 
@@ -34,13 +36,18 @@ def add_free_joint(spec: mujoco.MjSpec, model: mujoco.MjModel, base: int) -> muj
 
 
 def replace_sensors(
-    spec: mujoco.MjSpec, model: mujoco.MjModel, data: mujoco.MjData, base: int, soles: Sequence[np.ndarray]
+    spec: mujoco.MjSpec,
+    model: mujoco.MjModel,
+    data: mujoco.MjData,
+    base: int,
+    centre: np.ndarray,
+    soles: Sequence[np.ndarray],
 ) -> None:
     """Replace the model's sensors, each of which would cost time in every substep, with those of a legged task.
 
-    `velocity`, `gyro` and `up` (the world's vertical) are in the base's frame, turned so that it is upright in `data`'s
-    pose. `forward` is that frame's x axis, and `footN_position` and `footN_velocity` a sole's, in the world's frame.
-    `footN_contact` counts the foot's contacts.
+    `data` is the standing pose, facing along x. The base gets a frame at `centre` that is upright in it. `velocity`,
+    `gyro` and `up` (the world's vertical) are in that frame; its `position` and its x axis, `forward`, are in the
+    world's. So are a sole's `footN_position` and `footN_velocity`. `footN_contact` counts the foot's contacts.
     """
     for sensor in list(spec.sensors):
         spec.delete(sensor)
@@ -49,9 +56,15 @@ def replace_sensors(
     def on_site(name: str, kind: mujoco.mjtSensor, site: str) -> None:
         spec.add_sensor(name=name, type=kind, objtype=objects.mjOBJ_SITE, objname=site)
 
-    upright = np.zeros(4)
-    mujoco.mju_quatZ2Vec(upright, data.xmat[base, 6:])
-    spec.body(model.body(base).name).add_site(name=_IMU, pos=[0, 0, 0], quat=upright, group=5)
+    def add_site(name: str, body: int, position: np.ndarray) -> None:
+        """At `position` in the world, and aligned with the world's axes."""
+        local = (position - data.xpos[body]) @ data.xmat[body].reshape(3, 3)
+        shape = {"type": mujoco.mjtGeom.mjGEOM_SPHERE, "size": [0.01] * 3, "group": 5}
+        owner = spec.body(model.body(body).name)
+        ignore_default_pose(owner.add_site(name=name, pos=local, quat=data.xquat[body] * [1, -1, -1, -1], **shape))
+
+    add_site(_IMU, base, centre)
+    on_site("position", kinds.mjSENS_FRAMEPOS, _IMU)
     on_site("velocity", kinds.mjSENS_VELOCIMETER, _IMU)
     on_site("gyro", kinds.mjSENS_GYRO, _IMU)
     on_site("forward", kinds.mjSENS_FRAMEXAXIS, _IMU)
@@ -59,8 +72,7 @@ def replace_sensors(
     spec.add_sensor(name="up", type=kinds.mjSENS_FRAMEZAXIS, **world, reftype=objects.mjOBJ_SITE, refname=_IMU)
     for index, geoms in enumerate(soles):
         body, name = int(model.geom_bodyid[geoms].max()), f"foot{index}"
-        centre = (data.geom_xpos[geoms].mean(axis=0) - data.xpos[body]) @ data.xmat[body].reshape(3, 3)
-        spec.body(model.body(body).name).add_site(name=f"unilab_{name}", pos=centre, group=5)
+        add_site(f"unilab_{name}", body, data.geom_xpos[geoms].mean(axis=0))
         on_site(f"{name}_position", kinds.mjSENS_FRAMEPOS, f"unilab_{name}")
         on_site(f"{name}_velocity", kinds.mjSENS_FRAMELINVEL, f"unilab_{name}")
         subtree = {

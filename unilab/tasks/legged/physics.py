@@ -7,11 +7,38 @@ import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError
-from unilab.tasks.ground import EVERYTHING, add_ground
+from unilab.tasks.ground import EVERYTHING, add_ground, bounds, ground_geoms
+from unilab.tasks.legged.anatomy import is_free
 
 FLOOR = "unilab_floor"
 CONTROL_PERIOD = 0.02  # s
 _DECIMATIONS = (4, 5, 8, 10, 20, 40)
+
+
+def require_free_to_walk(model: mujoco.MjModel, base: int) -> None:
+    x, y, z = model.opt.gravity
+    if np.hypot(x, y) >= -z:
+        raise ConfigError(f"The model's gravity is {model.opt.gravity.tolist()}. To walk, it must point down z.")
+    for flag in ("sensor", "contact", "constraint", "actuation", "gravity"):
+        if model.opt.disableflags & getattr(mujoco.mjtDisableBit, f"mjDSBL_{flag.upper()}"):
+            raise ConfigError(f'The model has <flag {flag}="disable"/>, which walking needs. Remove that.')
+    ties = np.isin(model.eq_type, [int(mujoco.mjtEq.mjEQ_CONNECT), int(mujoco.mjtEq.mjEQ_WELD)]) & model.eq_active0
+    for tie in np.flatnonzero(ties):
+        ends = np.array([model.eq_obj1id[tie], model.eq_obj2id[tie]])
+        roots = model.body_rootid[
+            model.site_bodyid[ends] if model.eq_objtype[tie] == mujoco.mjtObj.mjOBJ_SITE else ends
+        ]
+        other = roots[roots != base]
+        if len(other) == 1 and not is_free(model, other[0]):
+            name = model.equality(tie).name or f"number {tie}"
+            raise ConfigError(f'The <equality> {name} ties the robot to the world. Give it active="false".')
+
+
+def has_ground_under(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> bool:
+    geoms = ground_geoms(model)
+    low, high = bounds(model, data, geoms)
+    under = ((low <= data.xpos[base]) & (data.xpos[base] <= high))[:, :2].all(axis=1)
+    return bool((under | (model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE)).any())
 
 
 def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
@@ -50,6 +77,9 @@ def set_colliders(
     own = {geom.name for geom in (*soles, *others)}
     for pair in list(spec.pairs):
         inside = (pair.geomname1 in own) + (pair.geomname2 in own)
+        for geom in soles if inside == 1 and pair.condim > 1 else ():
+            if geom.name in (pair.geomname1, pair.geomname2):
+                geom.friction[0] = pair.friction[0]  # the masks take this pair's place
         if inside == 1 or (inside and feet_only):
             spec.delete(pair)
 

@@ -3,7 +3,9 @@
 import logging
 import math
 import re
+import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -24,10 +26,23 @@ log = logging.getLogger(__name__)
 
 STAND = "unilab_stand"
 """The keyframe of the standing pose, with the soles at height zero."""
+MIN_HEIGHT = 0.55
+"""A base below this share of its standing height has fallen."""
 
 _DEFAULT_ROBOT = Path(__file__).parents[1] / "models" / "quadruped.xml"
 _Names = Annotated[list[str], Field(min_length=1)]
 _Gain = Annotated[float, Field(ge=0)]
+
+
+@dataclass
+class _Draft:
+    """The scene being edited, beside the model as it came, in its standing pose."""
+
+    spec: mujoco.MjSpec
+    model: mujoco.MjModel
+    data: mujoco.MjData
+    base: int
+    report: dict[str, str]
 
 
 class LeggedTask(Task):
@@ -36,6 +51,8 @@ class LeggedTask(Task):
     robot: str | None = None
     """An MJCF file or `menagerie:NAME`, with or without a floor. None is a small quadruped that ships with unilab."""
     base: str | None = None
+    forward: Literal["x", "y", "z", "-x", "-y", "-z"] | None = None
+    """The axis of the base that points ahead."""
     feet: _Names | None = None
     joints: _Names | None = None
     """The joints that actions drive, in order. Servos hold the robot's other driven joints in the standing pose."""
@@ -58,157 +75,159 @@ class LeggedTask(Task):
     randomize: list[Randomize] | None = None  # type: ignore[assignment]
 
     def build(self) -> mujoco.MjSpec:
+        draft = self._load()
+        soles = self._measure(draft, feet=self._stand(draft))
+        self._make_servos(draft)
+        self._set_contacts(draft, soles)
+        self._set_time_step(draft)
+        if self.terrain:  # only now, since the time step was tried on a flat floor
+            draft.spec.delete(draft.spec.geom(physics.FLOOR))
+            self.terrain.add_to(draft.spec, self.rng)
+        rows = "".join(f"\n  {name:<12}{text}" for name, text in draft.report.items())
+        log.info("Robot %s. A task.KEY setting replaces what was inferred.%s", self.robot or _DEFAULT_ROBOT.name, rows)
+        return draft.spec
+
+    def _load(self) -> _Draft:
         spec = load_robot(self.robot or str(_DEFAULT_ROBOT))
         self.robot = self.robot and _absolute(self.robot)
         model = edits.compile_with_names(spec)
-        base = anatomy.find_base(model) if self.base is None else anatomy.find_id(model, "body", self.base, "base")
+        base = anatomy.find_base(model) if self.base is None else anatomy.find_body(model, self.base, "base")
         self.base = model.body(base).name
         if not anatomy.is_free(model, base):
             model = edits.add_free_joint(spec, model, base)
-        report = {"base": f"{self.base}, of a robot of {model.body_subtreemass[base]:.3g} kg"}
-        report["removed"] = f"the model's sensors ({model.nsensor}) and keyframes ({model.nkey})"
-
-        data, feet = self._stand(model, base, report)
-        soles = anatomy.soles(model, data, base, feet)
-        clearance = data.xpos[base, 2] - anatomy.bottoms(model, data, np.concatenate(soles)).min()
-        if clearance < 1e-3:
-            raise ConfigError(f"The feet {self.feet} are not below the base when standing. Set task.pose or task.feet.")
-        self.height = self.height or round(float(clearance), 4)
-        report["height"] = f"{self.height:.3f} m"
-        data.qpos[model.jnt_qposadr[model.body_jntadr[base]] + 2] = clearance
-        mujoco.mj_kinematics(model, data)
-
-        edits.replace_sensors(spec, model, data, base, soles)
-        targets, shake = self._make_servos(spec, model, data, base, report)
-        self._set_contacts(spec, model, base, np.concatenate(soles), report)
-        for key in list(spec.keys):
-            spec.delete(key)
-        spec.add_key(name=STAND, qpos=data.qpos, ctrl=targets)
-        self._set_time_step(spec, model, shake, report)
-        if self.terrain:  # only now, since the time step was tried on a flat floor
-            spec.delete(spec.geom(physics.FLOOR))
-            self.terrain.add_to(spec, self.rng)
-
-        rows = "".join(f"\n  {name:<12}{text}" for name, text in report.items())
-        log.info("Robot %s. A task.KEY setting replaces what was inferred.%s", self.robot or _DEFAULT_ROBOT.name, rows)
-        return spec
-
-    def _stand(self, model: mujoco.MjModel, base: int, report: dict[str, str]) -> tuple[mujoco.MjData, list[int]]:
-        """The standing pose, and the feet."""
+        physics.require_free_to_walk(model, base)
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT  # this model only serves to measure
-        data, key = mujoco.MjData(model), stance.standing_key(model)
-        if key is not None:
+        report = {
+            "base": f"{self.base}, of a robot of {model.body_subtreemass[base]:.3g} kg",
+            "removed": f"the model's sensors ({model.nsensor}) and keyframes ({model.nkey})",
+        }
+        return _Draft(spec, model, mujoco.MjData(model), base, report)
+
+    def _stand(self, draft: _Draft) -> list[int]:
+        """Put the draft in the standing pose, and return the feet."""
+        model, data, base = draft.model, draft.data, draft.base
+        if (key := stance.standing_key(model)) is not None:
             data.qpos[:] = model.key_qpos[key]
         mujoco.mj_normalizeQuat(model, data.qpos)
-        driven = {model.joint(joint).name: model.jnt_qposadr[joint] for joint in anatomy.joint_actuators(model, base)}
-
-        def apply_setting() -> dict[str, float]:
-            pose = servos.per_joint(self.pose, {name: data.qpos[address] for name, address in driven.items()}, "pose")
-            data.qpos[list(driven.values())] = list(pose.values())
-            mujoco.mj_kinematics(model, data)
-            return pose
-
-        apply_setting()
-        if self.feet is None:
-            self.feet = [model.body(foot).name for foot in anatomy.find_feet(model, data, base)]
-        feet = [anatomy.find_id(model, "body", name, "feet") for name in self.feet]
-        for foot in feet:
-            if model.body_rootid[foot] != base or not anatomy.leg_joints(model, foot):
-                raise ConfigError(
-                    f"task.feet names {model.body(foot).name!r}, which is not on a limb of {self.base!r}."
-                )
-            if not len(anatomy.link_geoms(model, anatomy.solid_geoms(model, base), foot)):
-                raise ConfigError(f"task.feet names {model.body(foot).name!r}, which has no collider. Name its parent.")
-        source = "task.pose over " * (self.pose is not None)
-        if key is None and self.pose is None:
+        self.forward = stance.face_forward(model, data, base, self.forward)  # type: ignore[assignment]
+        mujoco.mj_fwdPosition(model, data)
+        self.feet = self.feet or [model.body(foot).name for foot in anatomy.find_feet(model, data, base)]
+        feet = [anatomy.find_body(model, name, "feet") for name in self.feet]
+        anatomy.check_feet(model, base, feet)
+        if key is None:
             stance.bend_legs(model, data, base, feet)
-            source += "the legs' geometry (no keyframe is named home or stand)"
-        else:
-            source += "the model as drawn" if key is None else f"keyframe {model.key(key).name or key!r}"
-        self.pose = apply_setting()
-        stance.close_loops(model, data, base)
-        report |= {"feet": ", ".join(self.feet), "pose": f"from {source}"}
-        return data, feet
 
-    def _make_servos(
-        self, spec: mujoco.MjSpec, model: mujoco.MjModel, data: mujoco.MjData, base: int, report: dict[str, str]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Leave one servo per driven joint. Returns each one's standing target, and its action scale."""
-        assert self.height is not None
-        driven = {model.joint(joint).name: index for joint, index in anatomy.joint_actuators(model, base).items()}
+        source = "the legs' geometry, for want of a keyframe" if key is None else f"keyframe {model.key(key).name!r}"
+        draft.report |= {"forward": f"the base's {self.forward} axis", "feet": ", ".join(self.feet)}
+        draft.report["pose"] = f"from {source}{', then task.pose' * (self.pose is not None)}"
+        inferred = {model.joint(j).name: data.joint(j).qpos[0] for j in anatomy.actuators_by_joint(model, base)}
+        self.pose = servos.per_joint(self.pose, inferred, "pose")
+        for joint, angle in self.pose.items():
+            data.joint(joint).qpos = angle
+        stance.close_loops(model, data, base)
+        stance.warn_if_out_of_range(model, self.pose)
+        return feet
+
+    def _measure(self, draft: _Draft, feet: list[int]) -> np.ndarray:
+        """Stand the draft on the ground, add the sensors, and return the soles' geoms."""
+        model, data, base = draft.model, draft.data, draft.base
+        soles = anatomy.soles(model, data, base, feet)
+        data.joint(model.body_jntadr[base]).qpos[2] -= anatomy.bottoms(model, data, np.concatenate(soles)).min()
+        mujoco.mj_fwdPosition(model, data)
+        # Some models have their root frame on the ground, where its height says nothing of a fall.
+        centre = data.xpos[base] if data.xpos[base, 2] > 0.5 * data.subtree_com[base, 2] else data.subtree_com[base]
+        if data.subtree_com[base, 2] < 1e-3:
+            raise ConfigError(f"The feet {self.feet} are not below the base when standing. Set task.pose or task.feet.")
+        gap = np.mean([anatomy.bottoms(model, data, sole).min() for sole in soles])  # where the feet are uneven
+        self.height = self.height or round(float(centre[2] - gap), 4)
+        if MIN_HEIGHT * self.height > 0.9 * centre[2]:
+            raise ConfigError(f"At task.height={self.height}, standing at {centre[2]:.3f} m is a fall. Lower it.")
+        draft.report["height"] = f"{self.height:.3f} m"
+        edits.replace_sensors(draft.spec, model, data, base, centre, soles)
+        return np.concatenate(soles)
+
+    def _make_servos(self, draft: _Draft) -> None:
+        """Leave one servo per driven joint, and a keyframe in which they hold the standing pose."""
+        spec, model, height, pose = draft.spec, draft.model, self.height, self.pose
+        assert height is not None and isinstance(pose, dict)
+        groups = {model.joint(j).name: ids for j, ids in anatomy.actuators_by_joint(model, draft.base).items()}
+        chosen = {joint: servos.main_actuator(model, ids) for joint, ids in groups.items()}
+        chosen = {joint: i for joint, i in sorted(chosen.items(), key=lambda x: x[1]) if servos.can_be_servo(model, i)}
+        self.joints = joints = self._choose_joints(draft, list(chosen))
+
+        gains = {
+            joint: servos.gains(model, groups[joint], model.body_subtreemass[draft.base], height) for joint in chosen
+        }
+        self.kp = kp = servos.per_joint(self.kp, {joint: both[0] for joint, both in gains.items()}, "kp")
+        self.kd = kd = servos.per_joint(self.kd, {joint: both[1] for joint, both in gains.items()}, "kd")
+        scales = {joint: 0.25 * servos.lever(model, model.joint(joint).id, height) for joint in joints}
+        self.action_scale = scales = servos.per_joint(self.action_scale, scales, "action_scale")
         actuators = list(spec.actuators)
-        usable = {joint: index for joint, index in driven.items() if servos.can_be_servo(model, index)}
-        odd = [
-            x.name or x.target
-            for x in actuators
-            if x.target not in usable and not _drives_another_robot(model, x.id, base)
-        ]
-        if odd and self.joints is None:
+        for joint, index in chosen.items():
+            servos.make_servo(actuators[index], model, index, kp[joint], kd[joint])
+            low, high = actuators[index].ctrlrange
+            if low < high and not low - 0.02 < pose[joint] < high + 0.02:
+                message = (
+                    f"{joint} stands at {pose[joint]:.3g}, outside its servo's ctrlrange. Widen that, or set task.pose."
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if dropped := [actuator for index, actuator in enumerate(actuators) if index not in chosen.values()]:
+            draft.report["removed"] += f"; actuators {', '.join(x.name or x.target for x in dropped)}"
+        for element in (*dropped, *spec.keys):
+            spec.delete(element)
+        lagging = [pose[joint] for joint, index in chosen.items() if model.actuator_actnum[index]]
+        spec.add_key(name=STAND, qpos=draft.data.qpos, ctrl=[pose[joint] for joint in chosen], act=lagging)
+
+        motors = sum(not servos.is_servo(model, index) for index in chosen.values())
+        rows = [f"{len(joints)} driven, {len(chosen) - len(joints)} held; {motors} motors became servos"]
+        for joint in dict.fromkeys([*joints, *chosen]):
+            values = f"pose {pose[joint]:6.3f}  kp {kp[joint]:<6.4g} kd {kd[joint]:<6.3g}"
+            role = f"action_scale {scales[joint]:.3g}" if joint in joints else "held"
+            rows.append(f"{joint.ljust(max(map(len, chosen)))}  {values} {role}")
+        draft.report["joints"] = "\n    ".join(rows)
+
+    def _choose_joints(self, draft: _Draft, usable: list[str]) -> list[str]:
+        own = [x for x in draft.spec.actuators if not _drives_another_robot(draft.model, x.id, draft.base)]
+        odd = [actuator.name or actuator.target for actuator in own if actuator.target not in usable]
+        if not usable or (odd and self.joints is None):
+            way_out = ", or leave them out by listing the joints to drive in task.joints=[A,B]" * bool(usable)
             raise ConfigError(
-                f"The actuators {odd} are not motors or servos on a hinge or slide joint. "
-                "Replace them, or leave them out by listing the joints to drive in task.joints=[A,B]."
+                f"The actuators {odd} are not motors or servos on a hinge or slide joint. Replace them{way_out}."
             )
-        self.joints = self.joints or list(usable)
-        for name in self.joints:
-            if name not in usable or self.joints.count(name) > 1:
+        joints = self.joints or usable
+        for name in joints:
+            if name not in usable or joints.count(name) > 1:
                 raise ConfigError(
                     f"task.joints lists {name!r} twice, or it has no motor or servo. {suggest(name, usable)}"
                 )
+        return joints
 
-        inferred = {
-            joint: servos.gains(model, i, model.body_subtreemass[base], self.height) for joint, i in usable.items()
-        }
-        self.kp = kp = servos.per_joint(self.kp, {joint: gains[0] for joint, gains in inferred.items()}, "kp")
-        self.kd = kd = servos.per_joint(self.kd, {joint: gains[1] for joint, gains in inferred.items()}, "kd")
-        slides = {name: model.joint(name).type == mujoco.mjtJoint.mjJNT_SLIDE for name in self.joints}
-        scales = {name: 0.25 * (self.height / 3 if slide else 1) for name, slide in slides.items()}
-        self.action_scale = scales = servos.per_joint(self.action_scale, scales, "action_scale")
-        for joint, index in usable.items():
-            servos.make_servo(actuators[index], model, index, kp[joint], kd[joint])
-        dropped = [actuator for index, actuator in enumerate(actuators) if index not in usable.values()]
-        if dropped:
-            report["removed"] += f"; actuators {', '.join(actuator.name or actuator.target for actuator in dropped)}"
-        for actuator in dropped:
-            spec.delete(actuator)
-
-        motors = sum(not servos.is_servo(model, index) for index in usable.values())
-        report["joints"] = (
-            f"{len(self.joints)} driven, {len(usable) - len(self.joints)} held; {motors} motors became servos"
-        )
-        for joint in self.joints:
-            values = f"pose {data.joint(joint).qpos[0]:6.3f}  kp {kp[joint]:<6.4g} kd {kd[joint]:<6.3g}"
-            name = joint.ljust(max(map(len, self.joints)))
-            report["joints"] += f"\n    {name}  {values} action_scale {scales[joint]:.3g}"
-        return np.array([data.joint(joint).qpos[0] for joint in usable]), np.array(
-            [scales.get(joint, 0) for joint in usable]
-        )
-
-    def _set_contacts(
-        self, spec: mujoco.MjSpec, model: mujoco.MjModel, base: int, soles: np.ndarray, report: dict[str, str]
-    ) -> None:
-        geoms = list(spec.geoms)
-        ground = [geoms[geom] for geom in ground_geoms(model)]
-        report["ground"] = "generated terrain" if self.terrain else "the scene's own" if ground else "a floor was added"
-        others = [geoms[geom] for geom in np.setdiff1d(anatomy.solid_geoms(model, base), soles)]
-        feet = [geoms[geom] for geom in soles]
-        if self.terrain:
-            for geom in ground:
-                spec.delete(geom)
-        if self.terrain or not ground:
-            ground = [physics.add_floor(spec)]
+    def _set_contacts(self, draft: _Draft, soles: np.ndarray) -> None:
+        spec, model, report, geoms = draft.spec, draft.model, draft.report, list(draft.spec.geoms)
+        ground, feet = [geoms[geom] for geom in ground_geoms(model)], [geoms[geom] for geom in soles]
+        others = [geoms[geom] for geom in np.setdiff1d(anatomy.solid_geoms(model, draft.base), soles)]
         physics.set_colliders(spec, ground, feet, others, self.collisions == "feet")
-        off = f"with sliding friction only; {len(others)} others are off (task.collisions=all keeps them)"
+        for geom in ground if self.terrain else ():
+            spec.delete(geom)
+        report["ground"] = "the scene's own"
+        if self.terrain or not physics.has_ground_under(model, draft.data, draft.base):
+            physics.add_floor(spec)
+            report["ground"] = "generated terrain" if self.terrain else "a floor was added"
+
         report["colliders"] = (
-            f"{len(soles)} on the feet, {off if self.collisions == 'feet' else f'and {len(others)} others'}"
+            f"{len(soles)} on the feet, with a friction of {feet[0].friction[0]:g}; {len(others)} others "
         )
+        report["colliders"] += "are off (task.collisions=all keeps them)" if self.collisions == "feet" else "are on"
         if self.randomize is None:
             self.randomize = _usual_randomization(self.base or "", [geom.name for geom in feet], self.height or 0)
+        report["randomize"] = ", ".join(f"{x.field} {x.op} {list(x.range)}" for x in self.randomize) or "nothing"
 
-    def _set_time_step(
-        self, spec: mujoco.MjSpec, model: mujoco.MjModel, shake: np.ndarray, report: dict[str, str]
-    ) -> None:
+    def _set_time_step(self, draft: _Draft) -> None:
+        assert isinstance(self.action_scale, dict)
+        spec, model, report = draft.spec, draft.model, draft.report
         changes = [] if self.keep_solver else physics.set_solver(spec, bool(model.neq or model.jnt_stiffness.any()))
         if self.sim_dt is None:
+            shake = np.array([self.action_scale.get(actuator.target, 0) for actuator in spec.actuators])
             self.decimation = self.decimation or physics.fewest_substeps(spec.compile(), 0, shake)
             self.sim_dt = physics.CONTROL_PERIOD / self.decimation
         self.decimation = self.decimation or max(1, round(physics.CONTROL_PERIOD / self.sim_dt))

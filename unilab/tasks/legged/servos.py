@@ -43,21 +43,32 @@ def torque_range(model: mujoco.MjModel, actuator: int) -> np.ndarray:
     return np.sort(np.array([low, high]) * model.actuator_gear[model.actuator_outadr[actuator], 0])
 
 
-def gains(model: mujoco.MjModel, actuator: int, mass: float, height: float) -> tuple[float, float]:
-    """(kp, kd) at the joint: a servo's own, and for a motor ones that suit the robot's weight and size."""
-    gear = model.actuator_gear[model.actuator_outadr[actuator], 0]
-    if is_servo(model, actuator):
-        kp, kd = -model.actuator_biasprm[actuator, 1:3] * gear**2
-        return kp, kd + 0.0
+def lever(model: mujoco.MjModel, joint: int, height: float) -> float:
+    """How far the joint moves where a hinge would turn 1 rad: for a slide joint, a third of a leg."""
+    return height / 3 if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE else 1.0
+
+
+def main_actuator(model: mujoco.MjModel, actuators: list[int]) -> int:
+    """Of one joint's actuators, the position servo if there is one."""
+    return next((actuator for actuator in actuators if is_servo(model, actuator)), actuators[0])
+
+
+def gains(model: mujoco.MjModel, actuators: list[int], mass: float, height: float) -> tuple[float, float]:
+    """One joint's (kp, kd): its servos' own, and for a motor ones that suit the robot's weight and size."""
+    actuator = main_actuator(model, actuators)
+    if is_servo(model, actuator):  # often paired with a <velocity> actuator, for damping
+        gears = model.actuator_gear[model.actuator_outadr[actuators], 0]
+        kp, kd = 0.0 - gears**2 @ model.actuator_biasprm[actuators, 1:3]
+        return kp, kd
     joint = model.actuator_trnid[actuator, 0]
     limit = np.abs(torque_range(model, actuator)).min()
     if model.jnt_actfrclimited[joint]:
         limit = min(limit, np.abs(model.jnt_actfrcrange[joint]).min())
     # Stiff enough to hold the robot's weight at the length of a leg, and to swing the joint's own inertia in time with
-    # a stride, but not saturated by an ordinary action. A slide joint moves a third of a leg where a hinge turns 1 rad.
-    lever = height / 3 if model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE else 1.0
+    # a stride, but not saturated by an ordinary action.
+    unit = lever(model, joint, height)
     inertia, pendulum_time = 1 / model.dof_invweight0[model.jnt_dofadr[joint]], np.sqrt(height / 9.81)
-    kp = min(max(1.2 * mass * 9.81 * height / lever**2, 20 * inertia / pendulum_time**2), 1.5 * limit / lever)
+    kp = min(max(1.2 * mass * 9.81 * height / unit**2, 20 * inertia / pendulum_time**2), 1.5 * limit / unit)
     kd = max(0.1 * kp * pendulum_time, 0.7 * np.sqrt(kp * inertia))
     return float(f"{kp:.3g}"), float(f"{kd:.3g}")
 

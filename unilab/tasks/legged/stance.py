@@ -1,5 +1,6 @@
 """The pose in which a robot stands: from its keyframe, or else worked out from its legs."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import mujoco
@@ -16,7 +17,29 @@ _MAX_GAP = 0.005  # m or rad, in a closed chain
 def standing_key(model: mujoco.MjModel) -> int | None:
     """The keyframe with a name for standing, or the only one. The first of several others might be a squat."""
     names = [model.key(key).name.lower() for key in range(model.nkey)]
-    return next((names.index(name) for name in _KEY_NAMES if name in names), 0 if len(names) == 1 else None)
+    key = next((names.index(name) for name in _KEY_NAMES if name in names), 0 if len(names) == 1 else None)
+    return None if key is None or np.array_equal(model.key_qpos[key], model.qpos0) else key
+
+
+def face_forward(model: mujoco.MjModel, data: mujoco.MjData, base: int, axis: str | None) -> str:
+    """Turn the robot so that the base's `axis` points along the world's x. By default that is its first level axis."""
+    mujoco.mj_kinematics(model, data)
+    axes = dict(zip("xyz", data.xmat[base].reshape(3, 3).T, strict=True))
+    axis = axis or next(name for name, direction in axes.items() if abs(direction[2]) < 0.7)
+    x, y, z = axes[axis[-1]] * (-1 if axis[0] == "-" else 1)
+    if abs(z) > 0.95:
+        raise ConfigError(f"task.forward={axis} points up or down when the robot stands. Name a level axis.")
+    half_yaw, quat = np.arctan2(y, x) / 2, data.joint(model.body_jntadr[base]).qpos[3:]
+    mujoco.mju_mulQuat(quat, np.array([np.cos(half_yaw), 0, 0, -np.sin(half_yaw)]), quat.copy())
+    return axis
+
+
+def warn_if_out_of_range(model: mujoco.MjModel, pose: dict[str, float]) -> None:
+    ranges = {name: model.joint(name).range for name in pose if model.joint(name).limited}
+    if outside := [name for name, (low, high) in ranges.items() if not low - 0.02 < pose[name] < high + 0.02]:
+        name, more = outside[0], f" (and so do {len(outside) - 1} more)" * (len(outside) > 1)
+        message = f"{name} stands at {pose[name]:.3g}, outside its range of {ranges[name].round(3)}{more}."
+        warnings.warn(f"{message} Set task.pose.", RuntimeWarning, stacklevel=2)
 
 
 def bend_legs(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int]) -> None:
@@ -32,7 +55,7 @@ def bend_legs(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Seque
     drawn, turned = tip_positions(), data.xmat[feet].copy()
     legs = [anatomy.leg_joints(model, foot) for foot in feet]
     targets = np.array([_foot_target(data.xanchor[leg], tip, len(feet)) for leg, tip in zip(legs, drawn, strict=True)])
-    driven = [joint for joint in anatomy.joint_actuators(model, base) if model.jnt_limited[joint]]
+    driven = [joint for joint in anatomy.actuators_by_joint(model, base) if model.jnt_limited[joint]]
     address, (low, high) = model.jnt_qposadr[driven], model.jnt_range[driven].T
     outside = (data.qpos[address] < low) | (data.qpos[address] > high)
     data.qpos[address[outside]] = ((low + high) / 2)[outside]
@@ -49,8 +72,13 @@ def bend_legs(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Seque
             ((tip_positions() - targets) / reach).ravel(), flat_feet * 0.3 * (data.xmat[feet] - turned).ravel()
         ]
 
-    driven = [joint for joint in anatomy.joint_actuators(model, base) if any(joint in leg for leg in legs)]
-    _nudge_knees(model, data, legs, driven)
+    driven = [joint for joint in anatomy.actuators_by_joint(model, base) if any(joint in leg for leg in legs)]
+    if sprawled:
+        for leg, tip in zip(legs, drawn, strict=True):  # start each knee bent downwards
+            lift = np.cross(data.xaxis[leg[-1]], tip - data.xanchor[leg[-1]])[2]
+            data.qpos[model.jnt_qposadr[leg[-1]]] -= 0.8 * np.sign(lift) * (leg[-1] in driven)
+    else:
+        _nudge_knees(model, data, legs, driven)
     _solve(model, data, np.union1d(model.jnt_dofadr[driven], _loose_loop_dofs(model, data, base)), miss)
 
 
@@ -107,7 +135,7 @@ def _loose_loop_dofs(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> n
     """The dofs in closed chains that neither an actuator nor a spring holds."""
     mujoco.mj_fwdPosition(model, data)
     joints = model.dof_jntid
-    held = np.isin(joints, list(anatomy.joint_actuators(model, base))) | (model.jnt_stiffness[joints] > 0)
+    held = np.isin(joints, list(anatomy.actuators_by_joint(model, base))) | (model.jnt_stiffness[joints] > 0)
     own = (model.body_rootid[model.dof_bodyid] == base) & (model.dof_bodyid != base)
     return np.flatnonzero(anatomy.equality_rows(model, data)[1] & own & ~held)
 
