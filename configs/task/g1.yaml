@@ -17,6 +17,6 @@ task:
 
 tuned:
   cpu:
-    iterations: 600
+    iterations: 800
     ppo: {gamma: 0.98}
   gpu: {iterations: 1500}
