@@ -6,6 +6,7 @@ import torch
 
 import unilab
 from support import BOX, Box, Busy, assert_same, build, constant, only, rollout
+from unilab.tasks.cartpole import Cartpole
 
 
 def task_with(**methods):
@@ -30,6 +31,17 @@ def test_a_derived_field_is_fresh_when_first_read_between_steps(engine):
         torch.testing.assert_close(env.sim.body("box").xpos, env.sim.qpos[:, :3])
         torch.testing.assert_close(env.sim.actuator_length, env.sim.joint("swing").qpos)
         rollout(env, 1)
+
+
+def test_forces_belong_to_their_own_env_in_a_model_with_no_sensors(engine):
+    env = build(Cartpole(), num_envs=8, **engine)
+    action = torch.linspace(-1, 1, 8, device=env.device)[:, None]
+    env.step(action)
+    env.sim.write("qvel", 0.0, only(env, 2))
+    env.reset(mask=only(env, 5))
+    action[5] = 0
+    torch.testing.assert_close(env.sim.body("cart").xpos[:, 0], env.sim.qpos[:, 0])
+    torch.testing.assert_close(env.sim.actuator("push").force, action)
 
 
 def test_a_write_in_advance_is_seen_by_the_same_steps_sensors(engine):

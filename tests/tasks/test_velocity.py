@@ -160,6 +160,18 @@ def test_each_preset_steps_soundly(preset, robot, actions):
     assert (env.num_actions, env.dt, env.stats()["diverged"]) == (actions, 0.02, 0)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("preset", "robot"), [("go1", "unitree_go1"), ("g1", "unitree_g1"), ("cassie", "agility_cassie")]
+)
+def test_real_robots_start_alike_on_both_engines(warp_cpu, preset, robot):
+    menagerie(robot)
+    host, warp = (unilab.make(preset, num_envs=2, **cfg) for cfg in ({"backend": "cpu"}, warp_cpu | {"graphs": "on"}))
+    rollout(host, 10), rollout(warp, 10)
+    torch.testing.assert_close(warp.sim.qpos, host.sim.qpos, atol=5e-3, rtol=0)  # float32, through a landing
+    assert warp.stats()["overflow"] == 0
+
+
 def test_a_run_keeps_the_inferred_settings_and_needs_no_robot_file(capsys):
     shutil.copy(ROOT / "unilab/tasks/models/quadruped.xml", "dog.xml")
     cli(

@@ -18,6 +18,7 @@ _WARNING = mujoco.mjtWarning
 # On a huge control the engine would carry on with all of that env's motors off.
 _BLOW_UPS = [int(getattr(_WARNING, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC", "CTRL")]
 _OVERFLOWS = [int(_WARNING.mjWARN_CONTACTFULL), int(_WARNING.mjWARN_CNSTRFULL)]
+_STATE_OUTSIDE_ROWS = mujoco.mjtEnableBit.mjENBL_SLEEP | mujoco.mjtEnableBit.mjENBL_IPC
 _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver statistics
 
 
@@ -30,10 +31,11 @@ class MujocoBackend(Backend):
         self, model: mujoco.MjModel, num_envs: int, device: torch.device, num_threads: int | None = None, **_: Any
     ) -> None:
         host = torch.device("cpu")
-        require_memory(num_envs, _MJDATA_BYTES + 2 * mujoco.MjData(model).nbuffer, host)
+        # An MjData per env lets a step reuse the last refresh. With no sensors, that does not pay for its cache misses.
+        persistent = bool(model.nsensor or model.nplugin or model.opt.enableflags & _STATE_OUTSIDE_ROWS)
+        require_memory(num_envs, _MJDATA_BYTES * persistent + 2 * mujoco.MjData(model).nbuffer, host)
         super().__init__(model, num_envs, host)
-        # Without `persistent`, a field that a call does not compute would hold another env's value.
-        self._batch = Batch(model, num_envs, num_threads or usable_cores(), persistent=True)
+        self._batch = Batch(model, num_envs, num_threads or usable_cores(), persistent)
         self._fields: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # name: (the engine's array, its mirror)
         self._params: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         self._stage = _NONE  # no refresh until a derived field is in use
@@ -41,6 +43,9 @@ class MujocoBackend(Backend):
         self._refreshed_sensors = np.repeat(model.sensor_needstage <= _VEL, model.sensor_dim)
         self._ctrl, self._qpos, self._qvel = (self._batch.bind(name) for name in ("ctrl", "qpos", "qvel"))
         self._diverged, self._overflow = self.diverged.numpy(), self.overflow.numpy()
+        for name in () if persistent else FORCE_FIELDS:  # a shared MjData could not give them later
+            engine = self._batch.bind(name)
+            self._fields[name] = engine, engine.astype(np.float32)
 
     def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
         self._require_control(ctrl)
@@ -82,7 +87,7 @@ class MujocoBackend(Backend):
         ids = np.flatnonzero(self._stale)
         self._batch.forward(ids, stage=_VEL)
         self._stale[:] = False
-        # Forces are left alone: after `load_state_dict` the mirrors hold them and the engine does not.
+        # Forces are left alone. The engine's may be another env's, or lost by `load_state_dict`.
         for name, (engine, mirror) in self._fields.items():
             if name == "sensordata":
                 mirror[ids] = np.where(self._refreshed_sensors, engine[ids], mirror[ids])

@@ -47,7 +47,7 @@ def training_config(words: Sequence[str], config_dir: Path | None) -> TrainCfg:
         raise ConfigError(f"Unknown algo {algo!r}. {suggest(algo, algos)}")
     base = _defaults(names.get("task", "cartpole"), algo, names.get("backend", "auto"), folders)
     preset = _Preset(**validated(_Preset, {key: base.pop(key) for key in ("task_class", "tuned") if key in base}, ""))
-    given = _compose(None, overrides) | ({"run_dir": names["run_dir"]} if "run_dir" in names else {})
+    given: dict[str, Any] = _compose(None, overrides) | ({"run_dir": names["run_dir"]} if "run_dir" in names else {})
     if "backend" in names:
         given = merged({"env": {"backend": names["backend"]}}, given)
     if isinstance(given.get("task"), dict):  # a preset's env.decimation must not hide task.decimation, and so on
