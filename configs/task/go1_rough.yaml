@@ -2,11 +2,14 @@
 defaults: [go1, _self_]
 
 task:
-  terrain: {levels: 4, slope_degrees: 12, step_height: 0.06, bump_height: 0.06}
+  # Steps cause most falls, so half of the envs train on them.
+  terrain: {kinds: [steps, slopes, steps, bumps], levels: 3, slope_degrees: 12, step_height: 0.06, bump_height: 0.06}
   height_scan: true
   swing_height: 0.09
-  reward_weights: {tilt: 1.5, height: 4}
+  reward_weights: {alive: 3, tilt: 3, height: 6}
 
 tuned:
-  cpu: {iterations: 400}
+  cpu:
+    iterations: 480
+    ppo: {gamma: 0.98, reward_scale: 0.03}
   gpu: {iterations: 1000}
