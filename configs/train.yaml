@@ -8,7 +8,12 @@ defaults:
 iterations: 300
 max_seconds: null  # stop when one more iteration would pass this
 run_dir: null  # runs/TASK-DATE-TIME
+resume: null  # a run's folder, or a checkpoint in one
 checkpoint_interval: 50  # iterations
+keep_checkpoints: 5  # the latest
+video_interval: null  # iterations between clips of env 0, in the run's videos/
+video_seconds: 5
+wandb: null  # a Weights & Biases project to log to
 
 env: {}  # any field of unilab.EnvCfg
 task: {}  # any field of the task's class

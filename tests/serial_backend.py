@@ -9,7 +9,7 @@ import torch
 import unilab
 
 _ALL = mujoco.mjtState.mjSTATE_INTEGRATION
-_FORCES = ("actuator_force", "qfrc_actuator", "qfrc_constraint", "qacc", "sensordata")
+_FORCES = ("actuator_force", "qfrc_actuator", "qfrc_constraint", "qacc", "cfrc_ext", "sensordata")
 
 
 class SerialBackend(unilab.Backend):
@@ -25,6 +25,9 @@ class SerialBackend(unilab.Backend):
             if data.warning.number.any() or not (np.abs(np.r_[data.qpos, data.qvel]) < 1e6).all():
                 self.diverged[env] = True
                 mujoco.mj_resetData(self.model, data)
+            solved = copy.copy(data)
+            mujoco.mj_forward(self.model, solved)
+            data.cfrc_ext[:] = solved.cfrc_ext
         self.refresh()
 
     def reset(self, mask):

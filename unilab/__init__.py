@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unilab import testing
+    from unilab import gymnasium, testing
     from unilab.backends.base import Backend, Capabilities
     from unilab.backends.registry import register_backend
     from unilab.env.config import EnvCfg, Randomize, env_backend_kwargs
@@ -31,6 +31,7 @@ __all__ = [
     "TorchEnv",
     "UnilabError",
     "env_backend_kwargs",
+    "gymnasium",
     "load",
     "make",
     "register_backend",
@@ -53,8 +54,8 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return import_module("unilab.testing")
+    if name in ("gymnasium", "testing"):
+        return import_module(f"unilab.{name}")
     for module, names in _EXPORTS.items():
         if name in names:
             return getattr(import_module(f"unilab.{module}"), name)

@@ -1,7 +1,8 @@
-# Proximal policy optimisation, with a Gaussian MLP policy.
+# Proximal policy optimisation, with a Gaussian policy.
 name: ppo
 
 hidden_dims: [128, 128]  # of the actor and of the critic
+cnn_channels: [16, 32]  # for a task with images; each layer halves their size
 activation: elu
 normalize_observations: true
 init_std: 1.0

@@ -24,8 +24,11 @@ KINEMATIC_FIELDS = (
     *("subtree_com", "cinert", "cdof", "cvel", "ten_length"),
 )
 DYNAMIC_FIELDS = ("actuator_length", "actuator_velocity", "ten_velocity", "qfrc_bias", "qfrc_passive")
-FORCE_FIELDS = ("actuator_force", "qfrc_actuator", "qfrc_constraint", "qacc")
-"""These, like force and contact sensors, hold the last substep's values, and zero after a reset."""
+FORCE_FIELDS = ("actuator_force", "qfrc_actuator", "qfrc_constraint", "qacc", "cfrc_ext")
+"""These, like force and contact sensors, hold the last substep's values, and zero after a reset.
+
+`cfrc_ext` alone is solved again at the step's final state, under its control, which costs about one more substep.
+"""
 FIELDS = (*STATE_FIELDS, *KINEMATIC_FIELDS, *DYNAMIC_FIELDS, *FORCE_FIELDS, "sensordata")
 
 
@@ -35,6 +38,8 @@ class Capabilities:
 
     on_host: bool = True
     """Fields live in host memory, so the env may branch on them. If False, it never reads them and can use graphs."""
+    cameras: bool = False
+    """It has `camera` and `render`. Videos and the viewer need neither: they draw any backend's state."""
 
 
 class Backend(ABC):
@@ -98,6 +103,16 @@ class Backend(ABC):
         """Set `param(name)` where `mask` is set. The caller also writes the constants that derive from it."""
         raise NotImplementedError
 
+    def camera(self, camera: int, width: int, height: int) -> tuple[Tensor, Tensor]:
+        """A camera's live colours, (num_envs, 3, height, width) in [0, 1], and depth, (num_envs, 1, height, width).
+
+        Depth is in metres along the camera's axis, and 0 where nothing is seen. Both change only in `render`.
+        """
+        raise NotImplementedError
+
+    def render(self) -> None:  # noqa: B027  (optional for subclasses)
+        """Draw the refreshed state into every `camera` that was asked for."""
+
     @abstractmethod
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of all that the next step depends on, in the engine's own precision."""
@@ -136,13 +151,15 @@ def can_collide(model: mujoco.MjModel) -> np.ndarray:
     return pairs
 
 
-def require_memory(num_envs: int, bytes_per_env: float, device: torch.device, or_lower: str = "") -> None:
-    """Refuse a batch that cannot fit, before any of it is allocated."""
+def require_memory(
+    count: int, bytes_each: float, device: torch.device, or_lower: str = "", setting: str = "num_envs"
+) -> None:
+    """Refuse `count` envs, or whatever else `setting` counts, if they cannot fit. Call it before allocating them."""
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    if num_envs * bytes_per_env > free:
-        most = int(free // bytes_per_env)
-        ways = [f"num_envs to {most} or fewer"] * (most > 0 or not or_lower) + [or_lower] * bool(or_lower)
+    if count * bytes_each > free:
+        most = int(free // bytes_each)
+        ways = [f"{setting} to {most} or fewer"] * (most > 0 or not or_lower) + [or_lower] * bool(or_lower)
         raise ConfigError(
-            f"num_envs={num_envs} needs about {num_envs * bytes_per_env / 2**30:,.1f} GiB of memory on {device}, and "
+            f"{setting}={count} needs about {count * bytes_each / 2**30:,.1f} GiB of memory on {device}, and "
             f"{free / 2**30:,.1f} GiB is free. Lower {', or lower '.join(ways)}."
         )

@@ -26,6 +26,7 @@ from unilab.backends.base import (
     model_field,
     require_memory,
 )
+from unilab.backends.mjwarp_camera import WarpCamera
 from unilab.backends.mjwarp_limits import bytes_per_world, needs_full_refresh, room_for, upload_model
 from unilab.errors import NonFiniteError
 
@@ -41,7 +42,7 @@ _CARRIED = (
 class MjwarpBackend(Backend):
     """Runs on CUDA, on the caller's current torch stream, or slowly on Warp's CPU device."""
 
-    capabilities = Capabilities(on_host=False)
+    capabilities = Capabilities(on_host=False, cameras=True)
 
     def __init__(
         self,
@@ -52,6 +53,7 @@ class MjwarpBackend(Backend):
         mjwarp_nconmax: int | None = None,
         mjwarp_njmax: int | None = None,
         deterministic: bool = False,
+        only_renders: bool = False,
         **_: Any,
     ) -> None:
         self._validate = mjwarp_validate_tensor_finite
@@ -60,6 +62,7 @@ class MjwarpBackend(Backend):
         self._graphs: dict[str, wp.Graph] = {}
         self._fields: dict[str, Tensor] = {}
         self._params: dict[str, Tensor] = {}
+        self._cameras: list[WarpCamera] = []
         nconmax, njmax = room_for(model)
         room = {"nconmax": mjwarp_nconmax or nconmax, "njmax": mjwarp_njmax or njmax}
         with wp.ScopedDevice(self._warp_device):
@@ -75,8 +78,9 @@ class MjwarpBackend(Backend):
                 wp.from_torch, (self._mask, self.diverged, self.overflow, self.demand)
             )
             log.info("Loading MuJoCo Warp's kernels. A model's first run compiles them, which can take minutes.")
-            mjw.step(self._m, self._d)  # scratch arrays that the engine keeps must not be born inside a graph
-            mjw.reset_data(self._m, self._d)
+            if not only_renders:
+                mjw.step(self._m, self._d)  # scratch arrays that the engine keeps must not be born inside a graph
+                mjw.reset_data(self._m, self._d)
             for name in FORCE_FIELDS:
                 getattr(self._d, name).zero_()
             wp.synchronize_device()
@@ -91,6 +95,8 @@ class MjwarpBackend(Backend):
         for _ in range(nsteps):
             self._replay(self._substep)
         self._replay(self._contain_faults)
+        if "cfrc_ext" in self._fields:
+            self._replay(self._solve_contact_forces)
         self.refresh()
 
     def reset(self, mask: Tensor) -> None:
@@ -111,6 +117,13 @@ class MjwarpBackend(Backend):
         wp.launch(kernels.flag_faults, d.nworld, [d.qpos, d.qvel, d.overflow, self._wp_mask, *flags])
         self._restore_masked()
 
+    def _solve_contact_forces(self) -> None:
+        held = {name: wp.clone(getattr(self._d, name)) for name in (*FORCE_FIELDS, "sensordata") if name != "cfrc_ext"}
+        mjw.forward(self._m, self._d)
+        mjw.rne_postconstraint(self._m, self._d)
+        for name, saved in held.items():
+            wp.copy(getattr(self._d, name), saved)
+
     def _reset(self) -> None:
         self._restore_masked()
         wp.launch(kernels.clear_flags, self.num_envs, [self._wp_mask, self._wp_diverged, self._wp_overflow])
@@ -118,8 +131,9 @@ class MjwarpBackend(Backend):
     def _restore_masked(self) -> None:
         mjw.reset_data(self._m, self._d, self._wp_mask)
         for name in FORCE_FIELDS:
-            array = getattr(self._d, name)
-            wp.launch(kernels.zero_rows, array.shape, [self._wp_mask, array])
+            if (array := getattr(self._d, name)).size:
+                rows = array.view(wp.float32).reshape((self.num_envs, -1))
+                wp.launch(kernels.zero_rows, rows.shape, [self._wp_mask, rows])
 
     def _refresh(self) -> None:
         m, d = self._m, self._d
@@ -181,6 +195,23 @@ class MjwarpBackend(Backend):
     def write_param(self, name: str, values: Tensor, mask: Tensor) -> None:
         target = self.param(name)
         masked_copy_(target, values.to(target.dtype), mask)
+
+    def camera(self, camera: int, width: int, height: int) -> tuple[Tensor, Tensor]:
+        self.field("geom_xpos")  # from now on, a refresh poses geoms, cameras and lights
+        with wp.ScopedDevice(self._warp_device):
+            self._cameras.append(new := WarpCamera(self.model, self.num_envs, camera, width, height))
+            new.render(self._m, self._d)  # as with a step, the first must be outside a graph
+            wp.synchronize_device()
+        self._graphs.pop("_render", None)
+        return new.rgb, new.depth
+
+    def render(self) -> None:
+        if self._cameras:
+            self._replay(self._render)
+
+    def _render(self) -> None:
+        for camera in self._cameras:
+            camera.render(self._m, self._d)
 
     def state_dict(self) -> dict[str, Tensor]:
         live = {f"data/{name}": self._tensor(name) for name in (*STATE_FIELDS, *_CARRIED)}

@@ -11,6 +11,7 @@ from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 from torch import Tensor
 
 from unilab.backends.base import FORCE_FIELDS, MAX_STATE, STATE_FIELDS, Backend, Capabilities, require_memory
+from unilab.backends.host_cameras import HostCameras
 from unilab.errors import CapacityError, UnilabError
 
 _NONE, _VEL = int(mujoco.mjtStage.mjSTAGE_NONE), int(mujoco.mjtStage.mjSTAGE_VEL)
@@ -25,7 +26,7 @@ _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver stati
 class MujocoBackend(Backend):
     """The engine works in float64, so each field in use has a float32 mirror, updated by every call."""
 
-    capabilities = Capabilities(on_host=True)
+    capabilities = Capabilities(on_host=True, cameras=True)
 
     def __init__(
         self, model: mujoco.MjModel, num_envs: int, device: torch.device, num_threads: int | None = None, **_: Any
@@ -38,14 +39,16 @@ class MujocoBackend(Backend):
         self._batch = Batch(model, num_envs, num_threads or usable_cores(), persistent)
         self._fields: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # name: (the engine's array, its mirror)
         self._params: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        self._cameras: HostCameras | None = None
         self._stage = _NONE  # no refresh until a derived field is in use
         self._stale = np.ones(num_envs, bool)
         self._refreshed_sensors = np.repeat(model.sensor_needstage <= _VEL, model.sensor_dim)
         self._ctrl, self._qpos, self._qvel = (self._batch.bind(name) for name in ("ctrl", "qpos", "qvel"))
         self._diverged, self._overflow = self.diverged.numpy(), self.overflow.numpy()
         for name in () if persistent else FORCE_FIELDS:  # a shared MjData could not give them later
-            engine = self._batch.bind(name)
-            self._fields[name] = engine, engine.astype(np.float32)
+            if name != "cfrc_ext":  # which needs a sensor
+                engine = self._batch.bind(name)
+                self._fields[name] = engine, engine.astype(np.float32)
 
     def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
         self._require_control(ctrl)
@@ -59,6 +62,10 @@ class MujocoBackend(Backend):
         self._contain_faults()
         self._stale[:] = self._stage == _NONE
         for engine, mirror in self._fields.values():
+            mirror[:] = engine
+        if "cfrc_ext" in self._fields:
+            self._batch.forward()
+            engine, mirror = self._fields["cfrc_ext"]
             mirror[:] = engine
 
     def _contain_faults(self) -> None:
@@ -129,6 +136,14 @@ class MujocoBackend(Backend):
         mirror[ids] = rows
         self._stale[ids] = True
 
+    def camera(self, camera: int, width: int, height: int) -> tuple[Tensor, Tensor]:
+        self._cameras = self._cameras or HostCameras(self)
+        return self._cameras.add(camera, width, height)
+
+    def render(self) -> None:
+        if self._cameras:
+            self._cameras.render(self._params)
+
     def state_dict(self) -> dict[str, Tensor]:
         arrays = {"engine": self._batch.state, "diverged": self._diverged, "overflow": self._overflow}
         arrays |= {f"param/{name}": engine for name, (engine, _) in self._params.items()}
@@ -158,5 +173,6 @@ class MujocoBackend(Backend):
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, which in a container or under Slurm is not all of the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """This process's share of the cores that it may use, which in a container or under Slurm is not all of them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))  # torchrun's ranks on this machine

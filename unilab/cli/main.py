@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import logging
 import os
@@ -17,7 +18,8 @@ from unilab.errors import ConfigError, UnilabError, suggest
 _EXAMPLES = """examples:
   unilab train
   unilab train task=my_task.py:MyTask backend=cpu env.num_envs=512 algo.learning_rate=3e-4 max_seconds=600
-  unilab eval runs/cartpole-20260101-120000 episodes=200 --json"""
+  unilab eval runs/cartpole-20260101-120000 episodes=200 --json
+  unilab play runs/cartpole-20260101-120000 video=pole.mp4"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,14 +28,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
-        with _plain_messages(), contextlib.redirect_stdout(sys.stderr if args.json else sys.stdout):
+        leads = (
+            args.run_command is not commands.train or os.getenv("WORLD_SIZE", "1") == "1" or os.getenv("RANK") == "0"
+        )
+        output = io.StringIO() if not leads else sys.stderr if args.json else sys.stdout
+        with _plain_messages(logging.INFO if leads else logging.WARNING), contextlib.redirect_stdout(output):
             result = args.run_command(args)
     except UnilabError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         return 130
-    if args.json:
+    if args.json and leads:
         # JSON has no NaN, which a task's metric can be.
         print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
     return 0
@@ -52,14 +58,22 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         return subparser
 
     train = command("train", commands.train, "Train a policy.")
-    keys = (
-        "task=NAME|file.py:Class, backend=, algo=, iterations=, max_seconds=, run_dir=, env.KEY=, task.KEY=, algo.KEY="
-    )
-    train.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=keys)
+    keys = "task=NAME|file.py:Class, backend=, algo=, iterations=, max_seconds=, run_dir=, resume=, env.KEY=, task.KEY="
+    train.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=f"{keys}, algo.KEY=")
+    train.add_argument("-m", "--multirun", action="store_true", help="sweep, as in env.seed=0,1,2: one run for each")
     train.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with presets of your own in DIR/task/")
-    evaluate = command("eval", commands.evaluate, "Score a run's policy, with the same number of episodes in each env.")
-    evaluate.add_argument("run", help="a run folder, or a checkpoint in one")
-    evaluate.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="episodes=, backend=, env.KEY=, task.KEY=")
+
+    def run_command(name: str, function: object, summary: str, keys: str) -> None:
+        subparser = command(name, function, summary)
+        subparser.add_argument("run", help="a run folder, or a checkpoint in one")
+        subparser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=keys)
+
+    keys = "backend=, env.KEY=, task.KEY="
+    summary = "Score a run's policy, with the same number of episodes in each env."
+    run_command("eval", commands.evaluate, summary, f"episodes=, {keys}")
+    keys = f"video=FILE.mp4, frames=, width=, height=, camera=; or host=, port=, browser=; {keys}"
+    run_command("play", commands.play, "Watch a run's policy in the browser, or record a video of it.", keys)
+    run_command("export", commands.export, "Write a run's policy as one ONNX file.", "out=FILE.onnx")
     command("list", commands.list_all, "List the tasks, backends and algorithms.")
 
     if not argv or argv[0].startswith("-"):
@@ -76,12 +90,12 @@ class _Stderr(logging.Handler):
 
 
 @contextlib.contextmanager
-def _plain_messages() -> Iterator[None]:
+def _plain_messages(shown: int) -> Iterator[None]:
     """Show unilab's log, and warnings, as single lines."""
     log, handler = logging.getLogger("unilab"), _Stderr()
     level = log.level
     log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    log.setLevel(shown)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)

@@ -1,11 +1,13 @@
 """From `key=value` words to checked settings, through Hydra."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -16,20 +18,17 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from unilab.backends.registry import check_backend_name, choose_backend
-from unilab.env.config import FROM_TASK, Count, EnvCfg
+from unilab.env.config import FROM_TASK, EnvCfg
 from unilab.errors import ConfigError, suggest
 from unilab.learning.config import TrainCfg, train_cfg
 from unilab.settings import validated
 from unilab.tasks.registry import CONFIG_DIR, merged, task_names
 
-_TEXT = ("task", "backend", "algo", "run_dir")  # names and paths, taken as typed
+T = TypeVar("T")
 
-
-@dataclass
-class EvalCfg:
-    episodes: Count
-    env: dict[str, Any]
-    task: dict[str, Any]
+_GROUPS = ("task", "backend", "algo")
+_TEXT = ("run_dir", "resume", "wandb", "video", "camera", "host", "out")  # names and paths, taken as typed
+MAX_SWEEP = 1000
 
 
 @dataclass
@@ -40,25 +39,24 @@ class _Preset:
 
 def training_config(words: Sequence[str], config_dir: Path | None) -> TrainCfg:
     """Defaults, then the task's preset, then its `tuned` section for this machine, then the command line."""
-    names, overrides = _split(words)
+    names, given = read_settings(words)
+    if isinstance(given.get("task"), dict):  # a preset's env.decimation must not hide task.decimation, and so on
+        given = merged({"env": dict.fromkeys(given["task"].keys() & FROM_TASK)}, given)
+    if given.get("resume") is not None:
+        return _resumed_config(names, given)
     folders = [CONFIG_DIR, *([_own_folder(config_dir)] if config_dir else [])]
     algo, algos = names.get("algo", "ppo"), _choices("algo", folders)
     if algo not in algos:
         raise ConfigError(f"Unknown algo {algo!r}. {suggest(algo, algos)}")
     base = _defaults(names.get("task", "cartpole"), algo, names.get("backend", "auto"), folders)
     preset = _Preset(**validated(_Preset, {key: base.pop(key) for key in ("task_class", "tuned") if key in base}, ""))
-    given: dict[str, Any] = _compose(None, overrides) | ({"run_dir": names["run_dir"]} if "run_dir" in names else {})
-    if "backend" in names:
-        given = merged({"env": {"backend": names["backend"]}}, given)
-    if isinstance(given.get("task"), dict):  # a preset's env.decimation must not hide task.decimation, and so on
-        given = merged({"env": dict.fromkeys(given["task"].keys() & FROM_TASK)}, given)
 
     def settings(hardware: Literal["cpu", "gpu"]) -> TrainCfg:
         tuned = dict(preset.tuned.get(hardware, {}))
-        by_algo = {name: tuned.pop(name, {}) for name in algos}
-        return train_cfg(
-            reduce(merged, [{"task_class": preset.task_class}, base, tuned, {"algo": by_algo[algo]}, given])
-        )
+        by_algo = {name: {"algo": tuned.pop(name, {})} for name in algos}
+        kinds = [name for name in algos if f"{algo}_".startswith(f"{name}_")]  # ppo's values serve ppo_recurrent too
+        layers = [base, tuned, *(by_algo[name] for name in sorted(kinds)), given]
+        return train_cfg(reduce(merged, layers, {"task_class": preset.task_class}))
 
     # Choosing a backend can import torch and Warp, so mistakes are looked for first.
     on_cpu, on_gpu = settings("cpu"), settings("gpu")
@@ -66,6 +64,39 @@ def training_config(words: Sequence[str], config_dir: Path | None) -> TrainCfg:
     cfg = on_gpu if name == "mjwarp" and device.type == "cuda" else on_cpu
     cfg.env.backend, cfg.env.device = name, str(device)
     return cfg
+
+
+def _resumed_config(names: dict[str, str], given: dict[str, Any]) -> TrainCfg:
+    """The run's saved settings, then the command line."""
+    from unilab.learning.run import open_run
+
+    run = open_run(given["resume"])
+    for group, saved in {"task": run.config["task_name"], "algo": run.config["algo"]["name"]}.items():
+        if names.get(group, saved) != saved:
+            raise ConfigError(f"{run.folder} has {group}={saved}, not {names[group]}. Drop that, or start a new run.")
+    of_one_command: dict[str, Any] = {"run_dir": None, "max_seconds": None}
+    if "backend" in given.get("env", ()):
+        of_one_command["env"] = {"device": None, "graphs": "auto"}
+    cfg = train_cfg(reduce(merged, [run.config, of_one_command, given]), run.folder / "task.py")
+    name, device = choose_backend(cfg.env.backend, cfg.env.device)
+    cfg.env.backend, cfg.env.device = name, str(device)
+    return cfg
+
+
+def sweep(words: Sequence[str]) -> list[list[str]]:
+    """The words of each run that Hydra's sweep syntax describes: `a=1,2`, `a=range(3)` and so on."""
+    choices = []
+    for word in words:
+        key, _, value = word.partition("=")
+        try:
+            override = OverridesParser.create().parse_override(f"key={value}")
+            values = override.sweep_string_iterator() if override.is_sweep_override() else None
+            choices.append([f"{key}={x}" for x in itertools.islice(values, MAX_SWEEP + 1)] if values else [word])
+        except HydraException:  # as for a path with accents; a real mistake is reported with the run's settings
+            choices.append([word])
+    if not 0 < math.prod(map(len, choices)) <= MAX_SWEEP:
+        raise ConfigError(f"A sweep has 1 to {MAX_SWEEP} runs, and {' '.join(words)} has not. Change its ranges.")
+    return [list(job) for job in itertools.product(*choices)]
 
 
 def _own_folder(config_dir: Path) -> Path:
@@ -95,41 +126,43 @@ def _defaults(task: str, algo: str, backend: str, folders: list[Path]) -> dict[s
     return {"task_name": task, "task_class": task} | config
 
 
-def evaluation_config(words: Sequence[str]) -> EvalCfg:
-    names, overrides = _split(words)
-    given = _compose(None, overrides)
-    if "backend" in names:
-        given = merged(given, {"env": {"backend": names.pop("backend")}})
-    if names:
-        raise ConfigError(
-            f"A run fixes its {next(iter(names))}. Change task.KEY, env.KEY, backend or episodes instead."
-        )
-    cfg = EvalCfg(**validated(EvalCfg, {"episodes": 100, "env": {}, "task": {}} | given, ""))
-    check_backend_name(validated(EnvCfg, cfg.env, "env.").get("backend", "auto"))
-    return cfg
+def run_settings(cls: type[T], words: Sequence[str]) -> T:
+    """The settings of a command that works on a saved run. `cls` is a dataclass with all their defaults."""
+    names, given = read_settings(words)
+    if fixed := names.keys() - {"backend"}:
+        raise ConfigError(f"A run fixes its {min(fixed)}. Change task.KEY, env.KEY or backend instead.")
+    settings = validated(cls, given, "")
+    check_backend_name(validated(EnvCfg, settings.get("env", {}), "env.").get("backend", "auto"))
+    return cls(**settings)
 
 
-def _split(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The names and paths, and the rest as Hydra overrides.
+def read_settings(words: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]:
+    """The choice made in each of Hydra's groups, and the other settings as nested dicts.
 
-    Each override may add its key, with or without `+`: the settings' own classes know which keys exist.
+    Each word may add its key, with or without `+`: the settings' own classes know which keys exist.
     """
-    names, overrides = {}, []
+    names, texts, overrides = {}, {}, []
     for word in words:
         key, equals, value = word.lstrip("+").partition("=")
         if not equals or not key:
             raise ConfigError(
                 f"Cannot read {word!r}. Settings are KEY=VALUE, such as env.num_envs=512 or task=cartpole."
             )
-        if key in _TEXT and not (key == "run_dir" and value == "null"):
-            names[key] = value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+        text = value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+        if key in _GROUPS:
+            names[key] = text
+        elif key in _TEXT and value != "null":
+            if not text:  # as when a shell variable is unset
+                raise ConfigError(f"{key}= has no value. Give it one, or leave it out.")
+            texts[key] = text
         elif key.partition(".")[0] in ("hydra", "task_name"):
             raise ConfigError(f"Unknown setting {key!r}. To choose the run's folder, set run_dir=DIR.")
         elif key in EnvCfg.__dataclass_fields__:
             raise ConfigError(f"Unknown setting {key!r}. Did you mean 'env.{key}'?")
         else:
             overrides.append(f"++{key}={value if _is_hydra_value(value) else _quoted(value)}")
-    return names, overrides
+    backend = {"env": {"backend": names["backend"]}} if "backend" in names else {}
+    return names, merged(backend, _compose(None, overrides) | texts)
 
 
 def _is_hydra_value(value: str) -> bool:

@@ -1,4 +1,4 @@
-"""Turns the task's named observation terms into flat, finite groups, with a history of frames."""
+"""Turns the task's named observation terms into finite groups, with a history of frames."""
 
 import math
 
@@ -16,8 +16,12 @@ from unilab.errors import ConfigError
 class Observations:
     """With a history, "policy" holds that many frames, oldest first. A new episode's first frame fills all of them.
 
+    A group of the task's own naming whose terms are all (num_envs, channels, height, width) stays an image, with their
+    channels side by side. Any other is flattened.
+
     Attributes:
-        layout: Group, then term, then its width in one frame.
+        layout: Group, then term, then its width in one frame, or its channels.
+        images: The groups that are images.
         latest: What the policy acts on next.
         final: What it would have been without this step's resets.
     """
@@ -25,6 +29,7 @@ class Observations:
     def __init__(self, task: Task, sim: Sim, latch: Latch, history: int) -> None:
         self._task, self._sim, self._latch, self._history = task, sim, latch, history
         self.layout: dict[str, dict[str, int]] = {}
+        self.images: list[str] = []
         self.latest: dict[str, Tensor] = {}
         self.final: dict[str, Tensor] = {}
         self._columns: dict[str, Tensor] = {}
@@ -33,7 +38,8 @@ class Observations:
         """Observe the state that physics left. A diverged env has none, and gets zeros."""
         for group, frame in self._frames(excused=diverged).items():
             older = self.latest[group][:, frame.shape[1] :]
-            torch.cat([older, frame.masked_fill(diverged[:, None], 0.0)], dim=1, out=self.final[group])
+            frame = frame.masked_fill(diverged.view(-1, *[1] * (frame.ndim - 1)), 0.0)
+            torch.cat([older, frame], dim=1, out=self.final[group])
 
     def keep_final(self) -> None:
         """When nothing has changed since `record_final`."""
@@ -51,7 +57,7 @@ class Observations:
     def record_start(self, started: Tensor) -> None:
         """Observe the `started` envs after a reset between steps, and leave the others as they are."""
         for group, frame in self._frames(excused=~started).items():
-            masked_copy_(self.latest[group], frame.repeat(1, self._depth(group)), started)
+            masked_copy_(self.latest[group], torch.cat([frame] * self._depth(group), dim=1), started)
 
     def _frames(self, excused: Tensor | None = None) -> dict[str, Tensor]:
         sim = self._sim
@@ -62,8 +68,13 @@ class Observations:
         frames = {}
         for group, terms in groups.items():
             check_same_names(terms, self.layout[group], "observe()")
-            frame = torch.cat([term.reshape(sim.num_envs, -1) for term in terms.values()], dim=1).float()
-            frames[group] = self._latch.screen(frame, self._columns[group], excused)
+            if group in self.images:
+                frame = torch.cat(list(terms.values()), dim=1).float()
+                self._latch.screen(frame.sum(dim=(2, 3)), self._columns[group], excused)  # one bad pixel spoils a sum
+                frames[group] = frame.nan_to_num_(0.0, 0.0, 0.0)
+            else:
+                frame = torch.cat([term.reshape(sim.num_envs, -1) for term in terms.values()], dim=1).float()
+                frames[group] = self._latch.screen(frame, self._columns[group], excused)
         return frames
 
     def _allocate(self, groups: dict[str, dict[str, Tensor]]) -> None:
@@ -74,11 +85,23 @@ class Observations:
             raise ConfigError(f'observe() returned the groups {list(groups)}. One of them must be "policy".')
         for group, terms in groups.items():
             check_terms(terms, "observe()", sim.num_envs, scalar=False)
-            self.layout[group] = widths = {name: math.prod(term.shape[1:]) for name, term in terms.items()}
+            pixels = self._image_size(group, terms)
+            widths = {name: term.shape[1] if pixels else math.prod(term.shape[1:]) for name, term in terms.items()}
+            self.layout[group] = widths
+            self.images += [group] * bool(pixels)
             self._columns[group] = self._latch.columns("observation", widths)
-            size = sum(widths.values()) * self._depth(group)
-            self.latest[group] = sim.buffer(f"env/obs/{group}", size, persistent=True)
-            self.final[group] = sim.buffer(f"env/final_obs/{group}", size, persistent=True)
+            shape = (sum(widths.values()) * self._depth(group), *pixels)
+            self.latest[group] = sim.buffer(f"env/obs/{group}", shape, persistent=True)
+            self.final[group] = sim.buffer(f"env/final_obs/{group}", shape, persistent=True)
+
+    def _image_size(self, group: str, terms: dict[str, Tensor]) -> tuple[int, ...]:
+        """(height, width), or () for a flat group."""
+        sizes = {name: tuple(term.shape[2:]) if term.ndim == 4 else () for name, term in terms.items()}
+        if group in ("policy", "critic"):
+            return ()
+        if len(set(sizes.values())) > 1:
+            raise ConfigError(f"The group {group!r} mixes image sizes, {sizes}. Give each size a group of its own.")
+        return next(iter(sizes.values()))
 
     def _depth(self, group: str) -> int:
         return self._history if group == "policy" else 1

@@ -153,6 +153,10 @@ class Program:
             if weights.get(name, 1.0) != previous.get(name, 1.0):
                 self._sim.reward_weight(name).fill_(weights.get(name, 1.0))
 
+    def stagger_time_limits(self) -> None:
+        """Bring the running episodes' limits forward at random, so that envs do not all reset together for ever."""
+        self.head_start.copy_(self._sim.randint(0, self.max_steps, self._sim.num_envs))
+
     def _publish(self, **results: Tensor) -> None:
         if not self.results:
             for name, value in results.items():

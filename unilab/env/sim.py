@@ -10,7 +10,7 @@ import torch
 from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
-from unilab.backends.base import FIELDS, WRITABLE_FIELDS, Backend
+from unilab.backends.base import FIELDS, WRITABLE_FIELDS, Backend, require_memory
 from unilab.env.draws import Draws
 from unilab.errors import ConfigError, suggest
 
@@ -18,7 +18,17 @@ T = TypeVar("T")
 Shape = int | Sequence[int]
 
 _JOINT_WIDTHS = {int(mujoco.mjtJoint.mjJNT_FREE): (7, 6), int(mujoco.mjtJoint.mjJNT_BALL): (4, 3)}
-_COUNTS = {"joint": "njnt", "body": "nbody", "site": "nsite", "actuator": "nactuator", "sensor": "nsensor"}
+_BODY_FORCES = [int(getattr(mujoco.mjtSensor, f"mjSENS_{name}")) for name in ("ACCELEROMETER", "FORCE", "TORQUE")]
+_COUNTS = {
+    "joint": "njnt",
+    "body": "nbody",
+    "site": "nsite",
+    "actuator": "nactuator",
+    "sensor": "nsensor",
+    "camera": "ncam",
+}
+_BYTES_PER_PIXEL = 160  # the renderer's arrays, and the copies that an observation takes on its way out
+MAX_IMAGE_SIDE = 4096
 
 
 class Joint(NamedTuple):
@@ -39,6 +49,13 @@ class Actuator(NamedTuple):
     ctrl: Tensor
     force: Tensor
     """In the last substep."""
+
+
+class Camera(NamedTuple):
+    rgb: Tensor
+    """(num_envs, 3, height, width), in [0, 1]; the first row is the top one."""
+    depth: Tensor
+    """(num_envs, 1, height, width), in metres along the camera's axis, and 0 where nothing is seen."""
 
 
 class Sim:
@@ -79,6 +96,11 @@ class Sim:
         if name not in FIELDS:
             known = [*FIELDS, *(key for key in [*vars(Sim), *vars(self)] if not key.startswith("_"))]
             raise AttributeError(f"Sim has no field {name!r}. {suggest(name, known)}")
+        if name == "cfrc_ext" and name not in self._views and not np.isin(self.model.sensor_type, _BODY_FORCES).any():
+            raise ConfigError(
+                "MuJoCo computes cfrc_ext only in a model with an accelerometer, force or torque sensor. "
+                "Add one, or call unilab.tasks.parts.enable_contact_forces(spec) in build()."
+            )
         return self._view(name, lambda: self._backend.field(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -109,6 +131,23 @@ class Sim:
             self.ctrl.narrow(1, int(model.actuator_ctrladr[i]), int(model.actuator_ctrlnum[i])),
             self.actuator_force.narrow(1, int(model.actuator_outadr[i]), int(model.actuator_outnum[i])),
         )
+
+    def camera(self, name: str, width: int, height: int) -> Camera:
+        """What a camera of the model sees in each env, fresh after a step and after a reset. Ask for it in `setup`."""
+        key = f"camera({name!r}, {width}, {height})"
+        if f"{key}.rgb" not in self._views:
+            camera = self._id("camera", name)
+            if not self._backend.capabilities.cameras:
+                raise ConfigError(
+                    f"The task uses the camera {name!r}, and {type(self._backend).__name__} has no cameras. "
+                    "Use backend=mjwarp or backend=cpu."
+                )
+            if not all(isinstance(side, int) and 1 <= side <= MAX_IMAGE_SIDE for side in (width, height)):
+                raise ConfigError(f"sim.{key} needs a width and a height of 1 to {MAX_IMAGE_SIDE} pixels.")
+            require_memory(self.num_envs, _BYTES_PER_PIXEL * width * height, self.device, "the camera's resolution")
+            for kind, image in zip(Camera._fields, self._backend.camera(camera, width, height), strict=True):
+                self._read_only(f"{key}.{kind}", image)
+        return Camera(*(self._views[f"{key}.{kind}"] for kind in Camera._fields))
 
     def param(self, name: str) -> Tensor:
         """Each env's value of an `MjModel` field, such as "body_mass" or "opt.gravity"."""

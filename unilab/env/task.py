@@ -50,6 +50,9 @@ class Task:
         num_actions: int = dataclasses.field(init=False)
         """The width of an action: `nu`, unless `setup` sets it."""
 
+        action_limit: float = dataclasses.field(init=False)
+        """Actions mean something up to this far from zero: 1, unless `setup` sets it. Bounded policies keep to it."""
+
         rng: np.random.Generator = dataclasses.field(init=False)
         """For `build`, to generate a scene. It is seeded from the env's seed."""
 
@@ -64,7 +67,7 @@ class Task:
         raise ConfigError(f"{type(self).__name__} has no build(). Define one that returns a mujoco.MjSpec.")
 
     def setup(self, sim: Sim) -> None:
-        """Resolve names, allocate buffers and constants on `sim.device`, and set `num_actions` if it is not `nu`."""
+        """Resolve names, allocate buffers and constants on `sim.device`, and set `num_actions` and `action_limit`."""
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
         """The control, (num_envs, nu), held for all substeps. By default [-1, 1] spans each control's range."""

@@ -31,7 +31,7 @@ STATE_VERSION = 1
 
 class StepResult(NamedTuple):
     obs: dict[str, Tensor]
-    """float32 (num_envs, n) per group. Where an episode ended, this is the first observation of the next."""
+    """float32 per group: (num_envs, n), or (num_envs, channels, height, width). After an ending, the next episode's."""
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
@@ -89,6 +89,7 @@ class TorchEnv:
         self._randomizer = Randomizer(cfg, self.sim, backend)
         task.setup(self.sim)
         self.num_actions = task.num_actions = getattr(task, "num_actions", self.sim.model.nu)
+        self.action_limit = task.action_limit = getattr(task, "action_limit", 1.0)
         self._program = Program(task, self.sim, backend, cfg, self._strict)
         self._monitor = Monitor(self._program.latch, backend, cfg)
 
@@ -115,6 +116,8 @@ class TorchEnv:
         self.sim._check_views("between steps")
         self._follow_task()
         self._monitor.poll()
+        if self.sim._written:  # by the caller, and `act` may read what derives from that
+            self._refresh()
         with torch.no_grad():
             self._program.action.copy_(action)
             if self.cfg.defer_finite_validation and not self._strict:
@@ -146,6 +149,7 @@ class TorchEnv:
                 self._step_physics(1, rehearsal)
         else:
             self._step_physics(self.decimation, rehearsal)
+        self.backend.render()
         run(program.score)
         if self._on_host and not (rehearsal or self.sim._written or program.ended.any()):
             program.observations.keep_final()  # on the host a branch is free
@@ -166,7 +170,12 @@ class TorchEnv:
             run(self._randomize)
         self.backend.reset(self._program.ended)
         run(self._program.restart)
+        self._refresh()
+
+    def _refresh(self) -> None:
         self.backend.refresh()
+        self.backend.render()
+        self.sim._written.clear()
 
     def _randomize(self) -> None:
         self.sim._call("randomize", self._randomizer.redraw, self._program.ended)
@@ -292,6 +301,17 @@ class TorchEnv:
             self._load(saved)
         self._monitor.restart()
 
+    def _start_afresh_from(self, state: dict[str, Any]) -> None:
+        """Take a curriculum from the `state_dict` of an env with other settings, and start new episodes."""
+        episodic = {id(buffer) for buffer in self.sim._episodic}
+        for name, saved in _under("buffer/", state["tensors"]).items():
+            own = self.sim._buffers.get(name)
+            lasting = name == "env/total_steps" or not name.startswith(("env/", "randomize/"))
+            if own is None or not lasting or id(own) in episodic or own.shape[1:] != saved.shape[1:]:
+                continue
+            own.copy_(saved[torch.arange(len(own)) % len(saved)] if own.ndim else saved)
+        self.reset()
+
     def _settings(self) -> dict[str, Any]:
         """What a state depends on, but its tensors' shapes do not show."""
         randomized = sorted({setting.field for setting in self.cfg.randomize or ()})
@@ -305,6 +325,7 @@ class TorchEnv:
 
     def _load(self, state: State) -> None:
         self.backend.load_state_dict({key: x.to(self.sim.device) for key, x in _under("backend/", state).items()})
+        self.backend.render()
         for name, saved in _under("buffer/", state).items():
             self.sim._buffers[name].copy_(saved)
         self._draws.generator.set_state(state["generator"].cpu())

@@ -1,8 +1,12 @@
-"""The settings of a training run, checked before anything slow is imported. Their defaults are in configs/."""
+"""The settings of a training run, checked before anything slow is imported. Their defaults are in configs/.
+
+A run stores all of its settings. So a field that is added here needs a default, which must be what older runs did.
+"""
 
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -10,32 +14,75 @@ from pydantic import Field
 from unilab.backends.registry import check_backend_name
 from unilab.env.config import Count, EnvCfg, Positive
 from unilab.env.task import Task
+from unilab.errors import ConfigError, suggest
 from unilab.settings import validated
 from unilab.tasks.registry import create_task, find_task
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Weight = Annotated[float, Field(ge=0)]
+_Width = Annotated[int, Field(ge=1, le=16384)]
+_Layers = Annotated[list[_Width], Field(min_length=1)]
+
+FIXED_BY_WEIGHTS = (
+    *("name", "hidden_dims", "cnn_channels", "activation", "normalize_observations", "init_std", "init_alpha"),
+    *("rnn", "rnn_size"),
+)
+"""The settings that a resumed run cannot change."""
 
 
 @dataclass(kw_only=True)
-class PpoCfg:
-    name: Literal["ppo"]
-    hidden_dims: Annotated[list[Annotated[int, Field(ge=1, le=16384)]], Field(min_length=1)]
+class AlgoCfg:
+    name: str
+    hidden_dims: _Layers
+    cnn_channels: _Layers
     activation: Literal["elu", "relu", "tanh", "gelu", "swish"]
     normalize_observations: bool
-    init_std: Positive
     steps_per_env: Count
+    learning_rate: Positive
+    gamma: _Share
+
+
+@dataclass(kw_only=True)
+class PpoCfg(AlgoCfg):
+    init_std: Positive
     epochs: Count
     minibatches: Count
-    learning_rate: Positive
     desired_kl: Positive | None
     reward_scale: Positive
-    gamma: _Share
     lam: _Share
     clip: Positive
     entropy_coef: _Weight
     value_coef: _Weight
     max_grad_norm: Positive
+
+
+@dataclass(kw_only=True)
+class RecurrentPpoCfg(PpoCfg):
+    rnn: Literal["gru", "lstm"]
+    rnn_size: _Width
+
+
+@dataclass(kw_only=True)
+class SacCfg(AlgoCfg):
+    updates_per_step: Count
+    batch_size: Count
+    replay_capacity: Count
+    warmup_transitions: Annotated[int, Field(ge=0)]
+    return_steps: Annotated[int, Field(ge=1, le=100)]
+    tau: _Share
+    init_alpha: Positive
+    target_std: Positive
+
+
+_ALGOS = {"ppo": PpoCfg, "ppo_recurrent": RecurrentPpoCfg, "sac": SacCfg}
+
+
+def algo_cfg(settings: Mapping[str, Any]) -> AlgoCfg:
+    name = str(settings.get("name"))
+    if name not in _ALGOS:
+        raise ConfigError(f"Unknown algo.name {name!r}. {suggest(name, _ALGOS)}")
+    cfg: AlgoCfg = _ALGOS[name](**validated(_ALGOS[name], settings, "algo."))
+    return cfg
 
 
 @dataclass(kw_only=True)
@@ -46,11 +93,16 @@ class TrainCfg:
     """Any name that `find_task` takes."""
     task: Task
     env: EnvCfg
-    algo: PpoCfg
+    algo: AlgoCfg
     iterations: Annotated[int, Field(ge=0)]
     max_seconds: Positive | None
     run_dir: str | None
+    resume: str | None
     checkpoint_interval: Count
+    keep_checkpoints: Count
+    video_interval: Count | None
+    video_seconds: Annotated[float, Field(gt=0, le=600)]
+    wandb: str | None
 
 
 @dataclass
@@ -60,13 +112,34 @@ class _Sections:
     task: dict[str, Any]
 
 
-def train_cfg(settings: Mapping[str, Any]) -> TrainCfg:
-    """Check a composed config, and make its task."""
+def train_cfg(settings: Mapping[str, Any], task_source: Path | None = None) -> TrainCfg:
+    """Check a composed config, and make its task. `task_source` is a run's copy of the task's file."""
     names = [field.name for field in dataclasses.fields(_Sections)]
     sections = _Sections(**validated(_Sections, {name: settings[name] for name in names}, ""))
     env = EnvCfg(**validated(EnvCfg, sections.env, "env."))
     check_backend_name(env.backend)
-    algo = PpoCfg(**validated(PpoCfg, sections.algo, "algo."))
-    task = create_task(find_task(settings["task_class"]), sections.task)
+    algo = algo_cfg(sections.algo)
+    task = create_task(find_task(settings["task_class"], task_source), sections.task)
     rest = {key: value for key, value in settings.items() if key not in names}
     return TrainCfg(env=env, algo=algo, task=task, **validated(TrainCfg, rest, "", given_elsewhere=names))
+
+
+def check_sizes(algo: AlgoCfg, num_envs: int) -> None:
+    """Refuse an algorithm whose batches this many envs cannot fill."""
+    if isinstance(algo, RecurrentPpoCfg) and num_envs % algo.minibatches:
+        raise ConfigError(
+            f"algo=ppo_recurrent splits the envs evenly, and env.num_envs={num_envs} is not a multiple of "
+            f"algo.minibatches={algo.minibatches}. Change either."
+        )
+    if isinstance(algo, PpoCfg) and num_envs * algo.steps_per_env < algo.minibatches:
+        raise ConfigError(
+            f"{num_envs} envs x algo.steps_per_env={algo.steps_per_env} is too few samples for "
+            f"algo.minibatches={algo.minibatches}. Lower that, or collect more."
+        )
+    if isinstance(algo, SacCfg):
+        needed = num_envs * max(algo.return_steps, -(-algo.warmup_transitions // num_envs))
+        if algo.replay_capacity < needed:
+            raise ConfigError(
+                f"algo.replay_capacity={algo.replay_capacity} cannot hold algo.warmup_transitions and "
+                f"algo.return_steps for {num_envs} envs. Raise it to {needed}, or lower those."
+            )

@@ -1,5 +1,6 @@
 """A run folder: all that is needed to load a policy, and no pickled code. docs/training.md gives its format."""
 
+import contextlib
 import dataclasses
 import gzip
 import itertools
@@ -11,18 +12,24 @@ import platform
 import re
 import shutil
 import time
+import uuid
+import zipfile
+from collections.abc import Iterator
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Self
 
+import filelock
 import mujoco
 import numpy as np
 import torch
 import yaml
 
 import unilab
+from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
+from unilab.files import replacing
 from unilab.learning.config import TrainCfg
 from unilab.settings import plain
 from unilab.tasks.registry import task_file
@@ -43,31 +50,65 @@ class Run:
     """run.json: the format's version, the packages' versions and the observation layout."""
 
     @classmethod
-    def create(cls, cfg: TrainCfg, env: TorchEnv) -> Self:
+    def create(cls, cfg: TrainCfg, env: TorchEnv, parent: "Run | None" = None) -> Self:
+        """A new folder. `parent` is the run that it branches from."""
         source = task_file(cfg.task_class)
-        task_class = f"{source.resolve()}:{cfg.task_class.rpartition(':')[2]}" if source else cfg.task_class
-        names = [field.name for field in dataclasses.fields(env.task) if field.init]
-        settings = {name: plain(getattr(env.task, name), f"task.{name}") for name in names}
-        config = plain(vars(cfg) | {"task_class": task_class, "task": settings, "env": env.cfg}, "the config")
-        record = {
-            "version": RUN_VERSION,
-            "versions": _versions(),
-            "observations": env._program.observations.layout,
-            "num_actions": env.num_actions,
-            "dt": env.dt,
-            "needs_build": env._scene.task_depends_on_build,
-        }
+        task_settings(env.task)  # one that cannot be saved is refused before there is a folder
         try:
-            folder = _new_folder(cfg)
-            config["run_dir"] = str(folder)
-            (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
-            _save_model(env, folder)
+            run = cls(_new_folder(cfg), {}, {"id": uuid.uuid4().hex, "needs_build": env._scene.task_depends_on_build})
+            if parent and env._scene.spec is None:
+                for path in parent.folder.glob("model.*"):
+                    shutil.copyfile(path, run.folder / path.name)
+                run.record["versions"] = parent.record["versions"]  # which say who can read that model
+            else:
+                _save_model(env, run.folder)
+                run.record["versions"] = _versions()
             if source:
-                shutil.copyfile(source, folder / "task.py")
-            (folder / "run.json").write_text(json.dumps(record, indent=2) + "\n", "utf-8")
+                shutil.copyfile(parent.folder / "task.py" if parent else source, run.folder / "task.py")
         except OSError as error:
             raise ConfigError(f"Cannot write the run: {error}. Choose another folder with run_dir=DIR.") from None
-        return cls(folder, config, record)
+        run.save_settings(cfg, env)
+        return run
+
+    def save_settings(self, cfg: TrainCfg, env: TorchEnv) -> None:
+        source = task_file(cfg.task_class)
+        task_class = f"{source.resolve()}:{cfg.task_class.rpartition(':')[2]}" if source else cfg.task_class
+        resolved = {"task_class": task_class, "task": task_settings(env.task), "env": env.cfg}
+        self.config = plain(vars(cfg) | resolved | {"run_dir": str(self.folder)}, "the config")
+        self.record |= {
+            "version": RUN_VERSION,
+            "observations": env._program.observations.layout,
+            "shapes": observation_shapes(env),
+            "num_actions": env.num_actions,
+            "dt": env.dt,
+        }
+        texts = {
+            "config.yaml": yaml.safe_dump(self.config, sort_keys=False, allow_unicode=True),
+            "run.json": json.dumps(self.record, indent=2) + "\n",
+        }
+        try:
+            for name, text in texts.items():
+                with replacing(self.folder / name) as partial:
+                    partial.write_text(text, "utf-8")
+        except OSError as error:
+            raise ConfigError(f"Cannot write the run: {error}. Free some space, or set run_dir=DIR.") from None
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps a second trainer out. The system releases the lock even if this process is killed."""
+        lock = filelock.FileLock(self.folder / ".lock", blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise ConfigError(
+                f"Another process is training {self.folder}. Stop it, or branch off with run_dir=DIR."
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"Cannot write in {self.folder}: {error}. Branch off with run_dir=DIR.") from None
+        try:
+            yield
+        finally:
+            lock.release()
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -95,39 +136,62 @@ class Run:
         except (OSError, EOFError, ValueError) as error:
             raise ConfigError(f"Cannot read the run's model {path}: {error}. Restore it from a copy.") from None
 
-    def save_checkpoint(self, iteration: int, contents: dict[str, Any]) -> Path:
-        """Written under another name first, so that a checkpoint is either whole or absent."""
+    def checkpoints(self) -> dict[int, Path]:
+        """By iteration, oldest first."""
+        names = [re.fullmatch(r"checkpoint_(\d+)\.pt", path.name) for path in self.folder.iterdir()]
+        return dict(sorted((int(name[1]), self.folder / name[0]) for name in names if name))
+
+    def save_checkpoint(self, iteration: int, contents: dict[str, Any], keep: int) -> None:
+        """A checkpoint is either whole or absent, and older ones go only once it is there."""
         path = self.folder / f"checkpoint_{iteration:06d}.pt"
-        partial = path.with_suffix(".partial")
         try:
-            with partial.open("wb") as file:
-                torch.save({"version": CHECKPOINT_VERSION, "iteration": iteration, **contents}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            for abandoned in self.folder.glob("checkpoint_*.partial"):
+                abandoned.unlink()
+            with replacing(path) as partial, partial.open("wb") as file:
+                header = {"version": CHECKPOINT_VERSION, "iteration": iteration, "config": self.config}
+                torch.save(header | contents, file)
+            for old in list(self.checkpoints().values())[:-keep]:
+                old.unlink()
         except (OSError, RuntimeError) as error:
-            partial.unlink(missing_ok=True)
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch buries it
             raise TrainingError(
-                f"Cannot write {path}: {error}. Free some space; earlier checkpoints are whole."
+                f"Cannot write {path}: {cause}. Free some space, then resume={self.folder}: its checkpoints are whole."
             ) from None
-        return path
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    """The run at `path`, or the one that holds the checkpoint at `path`."""
+    path = Path(path).expanduser()
+    return Run.open(path.parent if path.is_file() else path)
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> tuple[Run, dict[str, Any]]:
     """The run at `path` and its latest checkpoint, or the checkpoint at `path` and its run."""
-    path = Path(path).expanduser()
-    run = Run.open(path.parent if path.is_file() else path)
+    run, path = open_run(path), Path(path).expanduser()
     if path.is_dir():
-        saved = [file for file in path.iterdir() if re.fullmatch(r"checkpoint_\d+\.pt", file.name)]
-        if not saved:
+        if not (saved := run.checkpoints()):
             raise ConfigError(f"The run {path} has no checkpoint: it stopped before its first. Train it again.")
-        path = max(saved, key=lambda file: (len(file.name), file.name))
+        path = saved[max(saved)]
     try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch does not look at the checksums
+                raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, KeyError, IndexError, ValueError, pickle.UnpicklingError):
+    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
         raise ConfigError(f"{path} is damaged or is not a checkpoint. Name another of the run's checkpoints.") from None
     _require_version(path, checkpoint, CHECKPOINT_VERSION)
     return run, checkpoint
+
+
+def task_settings(task: Task) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(task) if field.init]
+    return {name: plain(getattr(task, name), f"task.{name}") for name in names}
+
+
+def observation_shapes(env: TorchEnv) -> dict[str, list[int]]:
+    """Of the groups that the policy sees."""
+    observations = env._program.observations
+    return {group: list(observations.latest[group].shape[1:]) for group in ("policy", *observations.images)}
 
 
 def require_unused(run_dir: str | None) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unilab.env.sim import Sim
 
+FLOOR = "unilab_floor"
 EVERYTHING = 2**31 - 1  # as a collision mask
 _FINEST_CELL = 0.025  # m
 _MAX_CELLS = 600_000  # a larger scene gets coarser cells
@@ -22,6 +23,22 @@ def add_ground(spec: mujoco.MjSpec, **attributes: Any) -> mujoco.MjsGeom:
     plain = {"contype": EVERYTHING, "conaffinity": EVERYTHING, "priority": 0, "group": 0, "margin": 0, "gap": 0}
     looks = {"pos": [0, 0, 0], "quat": [1, 0, 0, 0], "rgba": [0.5, 0.5, 0.5, 1], "material": ""}
     return ignore_default_pose(spec.worldbody.add_geom(**plain | looks | attributes))
+
+
+def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
+    spec.add_texture(
+        name=FLOOR,
+        type=mujoco.mjtTexture.mjTEXTURE_2D,
+        builtin=mujoco.mjtBuiltin.mjBUILTIN_CHECKER,
+        rgb1=[0.55, 0.6, 0.65],
+        rgb2=[0.7, 0.72, 0.75],
+        width=64,
+        height=64,
+    )
+    material = spec.add_material(name=FLOOR, texrepeat=[2, 2], texuniform=True)
+    material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = FLOOR
+    plane = mujoco.mjtGeom.mjGEOM_PLANE
+    return add_ground(spec, name=FLOOR, type=plane, size=[0, 0, 0.1], material=FLOOR)
 
 
 def ignore_default_pose(element: Any) -> Any:

@@ -1,11 +1,19 @@
-"""Sim-to-real parts that any task can use. Both are mask-only, and draw from the step's random block."""
+"""Parts that any task can use. Those for the step are mask-only, and draw from its random block."""
 
+import mujoco
 import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim
 
-__all__ = ["noisy", "push"]
+__all__ = ["enable_contact_forces", "noisy", "push"]
+
+
+def enable_contact_forces(spec: mujoco.MjSpec) -> mujoco.MjSpec:
+    """Add the sensor without which MuJoCo does not compute `sim.cfrc_ext`. For `build`."""
+    site = spec.worldbody.first_body().add_site(name="unilab_forces", group=5)
+    spec.add_sensor(type=mujoco.mjtSensor.mjSENS_ACCELEROMETER, objtype=mujoco.mjtObj.mjOBJ_SITE, objname=site.name)
+    return spec
 
 
 def noisy(sim: Sim, value: Tensor, amount: float) -> Tensor:

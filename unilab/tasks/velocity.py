@@ -85,7 +85,7 @@ class Velocity(LeggedTask):
         self.usual_torque = float(model.body(self.base).subtreemass[0]) * 9.81 * self.height
 
         joints = [model.joint(name).id for name in self.joints]
-        self.num_actions = len(joints)
+        self.num_actions, self.action_limit = len(joints), MAX_ACTION
         self.positions = sim.tensor(model.jnt_qposadr[joints], torch.int64)
         self.speeds = sim.tensor(model.jnt_dofadr[joints], torch.int64)
         self.servos = sim.tensor([list(model.actuator_trnid[:, 0]).index(joint) for joint in joints], torch.int64)

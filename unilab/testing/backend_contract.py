@@ -70,6 +70,9 @@ class _Trial:
         for model, data, row in zip(self.models, self.data, ctrl, strict=True):
             data.ctrl[:] = np.nan_to_num(row, posinf=0, neginf=0)
             mujoco.mj_step(model, data, nsteps)
+            solved = copy.copy(data)
+            mujoco.mj_forward(model, solved)
+            data.cfrc_ext[:] = solved.cfrc_ext
 
     def write(self, name: str, values: np.ndarray, *envs: int) -> None:
         self.backend.write(name, self.tensor(values), self.mask(*envs))

@@ -7,10 +7,9 @@ import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError
-from unilab.tasks.ground import EVERYTHING, add_ground, bounds, ground_geoms
+from unilab.tasks.ground import EVERYTHING, bounds, ground_geoms
 from unilab.tasks.legged.anatomy import is_free
 
-FLOOR = "unilab_floor"
 CONTROL_PERIOD = 0.02  # s
 _DECIMATIONS = (4, 5, 8, 10, 20, 40)
 
@@ -39,22 +38,6 @@ def has_ground_under(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> b
     low, high = bounds(model, data, geoms)
     under = ((low <= data.xpos[base]) & (data.xpos[base] <= high))[:, :2].all(axis=1)
     return bool((under | (model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE)).any())
-
-
-def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
-    spec.add_texture(
-        name=FLOOR,
-        type=mujoco.mjtTexture.mjTEXTURE_2D,
-        builtin=mujoco.mjtBuiltin.mjBUILTIN_CHECKER,
-        rgb1=[0.55, 0.6, 0.65],
-        rgb2=[0.7, 0.72, 0.75],
-        width=64,
-        height=64,
-    )
-    material = spec.add_material(name=FLOOR, texrepeat=[2, 2], texuniform=True)
-    material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = FLOOR
-    plane = mujoco.mjtGeom.mjGEOM_PLANE
-    return add_ground(spec, name=FLOOR, type=plane, size=[0, 0, 0.1], material=FLOOR)
 
 
 def set_colliders(

@@ -16,7 +16,7 @@ from pydantic import Field
 from unilab.env.config import Count, Positive, Randomize
 from unilab.env.task import Task
 from unilab.errors import ConfigError, suggest
-from unilab.tasks.ground import ground_geoms
+from unilab.tasks.ground import FLOOR, add_floor, ground_geoms
 from unilab.tasks.legged import anatomy, edits, physics, servos, stance
 from unilab.tasks.legged.servos import PerJoint
 from unilab.tasks.robots import load_robot
@@ -81,7 +81,7 @@ class LeggedTask(Task):
         self._set_contacts(draft, soles)
         self._set_time_step(draft)
         if self.terrain:  # only now, since the time step was tried on a flat floor
-            draft.spec.delete(draft.spec.geom(physics.FLOOR))
+            draft.spec.delete(draft.spec.geom(FLOOR))
             self.terrain.add_to(draft.spec, self.rng)
         rows = "".join(f"\n  {name:<12}{text}" for name, text in draft.report.items())
         log.info("Robot %s. A task.KEY setting replaces what was inferred.%s", self.robot or _DEFAULT_ROBOT.name, rows)
@@ -211,7 +211,7 @@ class LeggedTask(Task):
             spec.delete(geom)
         report["ground"] = "the scene's own"
         if self.terrain or not physics.has_ground_under(model, draft.data, draft.base):
-            physics.add_floor(spec)
+            add_floor(spec)
             report["ground"] = "generated terrain" if self.terrain else "a floor was added"
 
         report["colliders"] = (

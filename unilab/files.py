@@ -1,0 +1,32 @@
+"""Writing a file so that it is either whole or as it was."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from unilab.errors import ConfigError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives another path to write to, which takes the place of `path` once it is safely on the disk."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def output_path(setting: str, value: str, suffix: str) -> Path:
+    """A file that a command is to write, checked before the work starts."""
+    path = Path(value).expanduser()
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise ConfigError(f"{setting}={value} must name a file that ends in {suffix}.")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise ConfigError(f"{setting}={value} is in a folder that does not exist or is read-only. Choose another.")
+    return path
