@@ -183,15 +183,38 @@ def host_reads():
         yield reads
 
 
-def python(*args, **environment):
-    """Run a new interpreter that can import the checkout and these helpers."""
+def start(*args, **environment):
+    """A new interpreter that can import the checkout and these helpers."""
     path = os.pathsep.join(
         filter(None, [str(ROOT), str(ROOT / "tests"), environment.pop("PYTHONPATH", ""), os.getenv("PYTHONPATH")])
     )
     environment = os.environ | {"PYTHONPATH": path} | environment
-    return subprocess.run(
-        [sys.executable, *map(str, args)], env=environment, capture_output=True, text=True, check=False
-    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, *map(str, args)], env=environment, text=True, **pipes)
+
+
+def finish(process, timeout=900):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def python(*args, **environment):
+    return finish(start(*args, **environment))
+
+
+def checkpoint(run, iteration):
+    return torch.load(Path(run) / f"checkpoint_{iteration:06d}.pt", weights_only=True)
+
+
+def assert_same_training(got, expected):
+    """Two checkpoints, bit for bit: the learner and its optimiser, and each rank's env, generators and buffers."""
+    keys = ("iteration", "env_steps", "learner", "ranks")
+    leaves = [torch.utils._pytree.tree_flatten_with_path({key: x[key] for key in keys})[0] for x in (got, expected)]
+    for (path, a), (_, b) in zip(*leaves, strict=True):
+        assert torch.equal(a, b) if isinstance(a, torch.Tensor) else a == b, path
 
 
 def cli(capsys, *args):
@@ -206,6 +229,20 @@ def cli_error(capsys, *args):
     status = main(list(map(str, args)))
     assert status != 0
     return capsys.readouterr().err.splitlines()[-1]
+
+
+def require_gl():
+    from unilab.viewing.video import Painter
+
+    try:
+        return Painter(96, 64)
+    except unilab.ConfigError as error:
+        pytest.skip(str(error))
+
+
+def video_frames(path):
+    with pytest.importorskip("av").open(str(path)) as file:
+        return [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
 
 
 def menagerie(name):

@@ -53,6 +53,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         if self._as_numpy:
             if not ended.any():
                 return obs, reward, terminated, truncated, info
+            info = {} if ended.all() else info
             rows, final = final, np.full(self.num_envs, None, object)
             for index in np.flatnonzero(ended):
                 final[index] = _row(rows, index)

@@ -126,7 +126,7 @@ def test_no_checkpoint_is_written_past_a_latched_fault(capsys):
         capsys, "train", "task=bad.py:Bad", *QUICK, "checkpoint_interval=1", "env.finite_validation_interval=999"
     )
     assert "reward term 'spoilt' at step 40 in env 3" in error
-    assert [path.name for path in Path("run").glob("checkpoint*")] == ["checkpoint_000001.pt"]
+    assert max(path.name for path in Path("run").glob("checkpoint*")) == "checkpoint_000001.pt"
 
 
 def test_max_seconds_ends_a_run_with_a_checkpoint(capsys):
@@ -148,7 +148,7 @@ class RunsCode:
     ("damage", "message"),
     [
         (lambda run: shutil.rmtree(run), "run does not exist"),
-        (lambda run: (run / "checkpoint_000002.pt").unlink(), "has no checkpoint"),
+        (lambda run: [path.unlink() for path in run.glob("*.pt")], "has no checkpoint"),
         (lambda run: os.truncate(run / "checkpoint_000002.pt", 5000), "checkpoint_000002.pt is damaged"),
         (lambda run: torch.save({"version": 1, "x": RunsCode()}, run / "checkpoint_000002.pt"), "is damaged"),
         (lambda run: torch.save({"version": 2}, run / "checkpoint_000002.pt"), "format 2.*Upgrade"),

@@ -47,13 +47,15 @@ def check_backend_name(name: str) -> None:
         raise ConfigError(f"Unknown backend {name!r}. {suggest(name, ['auto', *known])}")
 
 
-def create_backend(name: str, model: mujoco.MjModel, num_envs: int, device: torch.device, **options: Any) -> Backend:
+def backend_class(name: str) -> Callable[..., Backend]:
+    """Or whatever other factory was registered."""
     if name in _BUILT_IN:
-        factory = resolve_name(_BUILT_IN[name])
-    else:
-        factory = _registered.get(name) or entry_points(group="unilab.backends")[name].load()
-    backend: Backend = factory(model, num_envs, device, **options)
-    return backend
+        return resolve_name(_BUILT_IN[name])
+    return _registered.get(name) or entry_points(group="unilab.backends")[name].load()
+
+
+def create_backend(name: str, model: mujoco.MjModel, num_envs: int, device: torch.device, **options: Any) -> Backend:
+    return backend_class(name)(model, num_envs, device, **options)
 
 
 def choose_backend(name: str, device_name: str | None) -> tuple[str, torch.device]:

@@ -1,0 +1,49 @@
+import math
+
+import pytest
+import torch
+
+import unilab
+from support import assert_same, constant, host_reads, only, rollout
+
+SIZE = {"width": 96, "height": 40}
+
+
+def pole_column(env, image):
+    """Where the pole is in each picture, in m along the rail, by the pinhole model. It is the only reddish thing."""
+    red = (image[:, 0] > 1.5 * image[:, 2]) & (image[:, 0] > 0.15)
+    centres = torch.arange(SIZE["width"], device=image.device) + 0.5 - SIZE["width"] / 2
+    camera = env.sim.model.camera("side")
+    metres_per_pixel = 2 * -camera.pos[1] * math.tan(math.radians(camera.fovy[0]) / 2) / SIZE["height"]
+    return (red * centres).sum(dim=(1, 2)) / red.sum(dim=(1, 2)) * metres_per_pixel
+
+
+def test_an_image_follows_each_envs_state_and_shows_the_new_episode_after_a_reset(engine):
+    env = unilab.make("cartpole_pixels", SIZE, num_envs=3, max_episode_seconds=0.08, **engine)
+    carts = env.sim.tensor([-1.0, 0.5, 1.2])
+    env.sim.write("qpos", torch.stack([carts, 0 * carts], dim=1), only(env, 0, 1, 2))
+    first, second = env.step(constant(env)), env.step(constant(env))
+    assert second.truncated.all()
+    for image in (first.obs["pixels"], second.info["final_obs"]["pixels"]):
+        torch.testing.assert_close(pole_column(env, image), carts, atol=0.06, rtol=0)
+    assert pole_column(env, second.obs["pixels"]).abs().max() < 0.2
+    assert not second.obs["pixels"][:, 3:].any()  # nothing of the last episode's picture
+    depth = env.sim.camera("side", **SIZE).depth[:, 0, SIZE["height"] // 2, SIZE["width"] // 2]
+    assert ((depth > 4.3) & (depth < 4.5)).all()  # the cart, or the rail, 4.5 m away
+
+
+def test_cameras_make_no_host_read_and_replay_from_a_tape(warp):
+    settings = {"num_envs": 3, "max_episode_seconds": 0.12, **warp}
+    replayed, eager = (unilab.make("cartpole_pixels", graphs=graphs, **settings) for graphs in ("on", "off"))
+    with host_reads() as reads:
+        steps = rollout(eager, 5)
+    assert reads == []
+    assert_same(rollout(replayed, 5), steps)
+
+
+@pytest.mark.parametrize(
+    ("camera", "message"), [(("sid", 8, 8), "no camera 'sid'. Did you mean 'side'"), (("side", 9999, 8), "1 to 4096")]
+)
+def test_a_bad_camera_is_refused(camera, message):
+    with pytest.raises(unilab.ConfigError, match=message):
+        unilab.make("cartpole", num_envs=1, backend="cpu").sim.camera(*camera)

@@ -1,0 +1,141 @@
+import errno
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import unilab
+from support import assert_same_training, checkpoint, cli, cli_error, finish, python, start
+from unilab.cli.main import main
+from unilab.learning.run import open_checkpoint, open_run
+
+BUSY = ("task=support:Busy", "backend=cpu", "env.num_envs=8", "algo.steps_per_env=6", "algo.hidden_dims=[16]")
+SAC = ("algo=sac", "algo.batch_size=16", "algo.updates_per_step=2", "algo.replay_capacity=400")  # it wraps around
+ALGOS = {
+    "ppo": ("env.action_delay=[0,2]", "env.obs_history=2"),
+    "gru": ("algo=ppo_recurrent",),
+    "lstm": ("algo=ppo_recurrent", "algo.rnn=lstm"),
+    "sac_after_warm_up": (*SAC, "algo.warmup_transitions=100"),
+    "sac_in_warm_up": (*SAC, "algo.warmup_transitions=320"),
+}
+
+
+def test_ten_iterations_equal_five_and_a_resume_of_five_in_a_new_process(capsys):
+    for name, settings in ALGOS.items():
+        for iterations in (5, 10):
+            cli(capsys, "train", *BUSY, *settings, f"iterations={iterations}", f"run_dir={name}{iterations}")
+    script = "import sys; from unilab.cli.main import main\n"
+    script += "sys.exit(max(main(['train', f'resume={name}5', 'iterations=10']) for name in sys.argv[1:]))"
+    result = python("-c", script, *ALGOS)
+    assert result.returncode == 0 and result.stderr.count("from iteration 5.\n") == len(ALGOS), result.stderr
+    for name in ALGOS:
+        assert_same_training(checkpoint(f"{name}5", 10), checkpoint(f"{name}10", 10))
+        actors = [checkpoint(f"{name}5", x)["learner"]["actor_state_dict"]["mlp.0.weight"] for x in (0, 5, 10)]
+        assert torch.equal(*actors[:2]) == (name == "sac_in_warm_up") and not torch.equal(*actors[1:])
+
+
+def test_c13_a_resume_keeps_the_normaliser_the_curriculum_and_the_policy(capsys):
+    cli(capsys, "train", *BUSY, "iterations=10", "run_dir=run")
+    assert main(["train", "resume=run", "run_dir=branch", "env.num_envs=4", "backend=mujoco"]) == 0
+    assert "learner is restored, but episodes start afresh, as env.backend, env.num_envs" in capsys.readouterr().err
+    before, after = checkpoint("run", 10), checkpoint("branch", 10)
+    torch.testing.assert_close(after["learner"]["actor_state_dict"], before["learner"]["actor_state_dict"])
+    assert after["learner"]["actor_state_dict"]["obs_normalizer.count"] == 10 * 6 * 8
+    assert after["ranks"][0]["env"]["tensors"]["buffer/weight/jerk"] == pytest.approx(1.01**60)
+    (env, first), (_, second) = (unilab.load(run, backend="cpu") for run in ("run", "branch"))
+    assert torch.equal(first(env.get_observations()), second(env.get_observations()))
+
+
+def test_sac_keeps_its_replay_buffer_with_another_env_count(capsys):
+    cli(capsys, "train", *BUSY, *ALGOS["sac_after_warm_up"], "iterations=3", "run_dir=run")
+    cli(capsys, "train", "resume=run", "env.num_envs=4", "iterations=4")
+    before, after = (checkpoint("run", x)["ranks"][0]["learner"]["replay"]["rewards"] for x in (3, 4))
+    assert after.shape[:2] == (3 * 6 * 2 + 6, 4) and torch.isin(before, after).all()
+
+
+def test_c14_a_resume_never_quietly_starts_afresh(capsys):
+    cli(capsys, "train", *BUSY, "iterations=1", "run_dir=run")
+    cli(capsys, "train", *BUSY, "iterations=1", "run_dir=other", "env.obs_history=2")
+    Path("empty").mkdir()
+    for name in ("cut", "mixed"):
+        shutil.copytree("run", name)
+    os.truncate("cut/checkpoint_000001.pt", 3000)
+    shutil.copy("other/checkpoint_000001.pt", "mixed")
+    for path in ("missing", "empty", "cut", "mixed"):
+        assert path in cli_error(capsys, "train", f"resume={path}", "iterations=2")
+    assert "algo.hidden_dims=[16]" in cli_error(capsys, "train", "resume=run", "algo.hidden_dims=[8]")
+    assert "is the total" in cli_error(capsys, "train", "resume=run", "iterations=0")
+    assert not list(Path().rglob("checkpoint_000002.pt")) and not Path("runs").exists()
+
+
+def test_old_checkpoints_are_pruned_and_an_earlier_one_resumes_into_a_new_folder(capsys):
+    cli(capsys, "train", *BUSY, "iterations=6", "checkpoint_interval=1", "keep_checkpoints=3", "run_dir=run")
+    assert list(open_run("run").checkpoints()) == [4, 5, 6]
+    branch = cli(capsys, "train", "resume=run/checkpoint_000004.pt")["run_dir"]
+    assert branch != "run"
+    assert_same_training(checkpoint(branch, 6), checkpoint("run", 6))
+
+
+def test_two_trainers_cannot_share_a_run(capsys):
+    cli(capsys, "train", *BUSY, "iterations=1", "run_dir=run")
+    with open_run("run").locked():
+        assert "Another process is training run" in cli_error(capsys, "train", "resume=run", "iterations=2")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(capsys):
+    resource = pytest.importorskip("resource")
+    cli(capsys, "train", *BUSY, "iterations=1", "keep_checkpoints=1", "run_dir=run")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (Path("run/checkpoint_000001.pt").stat().st_size // 2, limits[1]))
+    try:
+        error = cli_error(capsys, "train", "resume=run", "iterations=2")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Cannot write run/checkpoint_000002.pt" in error and os.strerror(errno.EFBIG) in error
+    assert [path.name for path in Path("run").glob("checkpoint*")] == ["checkpoint_000001.pt"]
+    assert cli(capsys, "train", "resume=run", "iterations=2")["iteration"] == 2
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline, finish(process, 1).stderr
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_exits(number):
+    process = start("-m", "unilab", "train", *BUSY, "iterations=99999", "checkpoint_interval=99999", "run_dir=run")
+    wait_until(Path("run/checkpoint_000000.pt").exists, process)
+    process.send_signal(number)
+    result = finish(process)
+    assert result.returncode == 0 and "unilab train resume=run" in result.stdout
+    assert open_checkpoint("run")[1]["iteration"] > 0
+
+
+@pytest.mark.slow
+def test_a_run_survives_twenty_kills(capsys):
+    """Every other kill comes while a checkpoint is being written."""
+    settings = (*BUSY, "algo.hidden_dims=[512,512]", "checkpoint_interval=1", "keep_checkpoints=1")
+    cli(capsys, "train", *settings, "iterations=0", "run_dir=run")
+    rng, reached, cut_saves = random.Random(0), 0, 0
+    for kill in range(20):
+        process = start("-m", "unilab", "train", "resume=run", "iterations=99999")
+        wait_until(lambda last=reached: max(open_run("run").checkpoints()) > last, process)
+        time.sleep(rng.uniform(0, 0.3))
+        if kill % 2:
+            wait_until(lambda: any(Path("run").glob("*.pt.partial")), process)
+        process.kill()
+        assert f"from iteration {reached}.\n" in finish(process).stderr
+        cut_saves += any(Path("run").glob("*.pt.partial"))
+        reached = open_checkpoint("run")[1]["iteration"]
+    print(f"{cut_saves} of 20 kills cut a save short")
+    assert cut_saves >= 5
+    cli(capsys, "train", "resume=run", f"iterations={reached + 1}")
+    cli(capsys, "train", *settings, f"iterations={reached + 1}", "checkpoint_interval=999", "run_dir=calm")
+    assert_same_training(checkpoint("run", reached + 1), checkpoint("calm", reached + 1))
