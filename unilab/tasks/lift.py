@@ -55,14 +55,18 @@ class Lift(Task):
 
     def build(self) -> mujoco.MjSpec:
         spec = load_robot("menagerie:franka_emika_panda/panda")
+        # The model's implicitfast hides the gripper's damping from the contact solver, and the cube then slips out.
+        spec.option.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
         spec.option.iterations, spec.option.ls_iterations, spec.option.tolerance = 20, 20, 1e-6
         # Contacts this stiff keep the arm, which can push with 200 N, from pressing the cube into the floor.
-        hard = {"solref": [0.01, 1], "solimp": [0.99, 0.999, 0.001, 0.5, 2]}
+        hard = {"solref": [0.01, 1], "solimp": [0.9, 0.999, 0.001, 0.5, 2]}
         for geom in spec.geoms:  # only the hand can reach the cube
             geom.contype, geom.conaffinity = int(geom.meshname == "hand_c"), 0
         for finger in FINGERS:  # one box in place of a mesh and five pads
             shape = {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": [0.009, 0.006, 0.027], "pos": [0, 0.006, 0.027]}
             spec.body(finger).add_geom(name=finger, **shape, **hard, contype=1, conaffinity=0, group=3)
+            # With the model's 0.1, a finger that loses contact for one substep lands 2 mm inside the cube.
+            spec.body(finger).first_joint().armature = 0.3
         spec.body("hand").add_site(name="grip", pos=[0, 0, 0.103], group=5)
         gripper = spec.actuator("actuator8")  # Menagerie's pinches the cube with 1 N; this, with 10 of the real 70
         gripper.set_to_position(kp=1000, kv=60)
