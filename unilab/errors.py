@@ -1,7 +1,9 @@
 """The errors that unilab raises on purpose. Each names the cause, the value and a way out."""
 
 import difflib
+import shlex
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 
 class UnilabError(Exception):
@@ -17,7 +19,16 @@ class CapacityError(UnilabError, RuntimeError):
 
 
 class DivergenceError(UnilabError, RuntimeError):
-    """The physics blew up: once with `on_divergence="raise"`, or else in too many episodes."""
+    """The physics blew up: once with `on_divergence="raise"`, or else in too many episodes.
+
+    Attributes:
+        dump: The flight recorder's file, for `unilab replay`, if one was written.
+    """
+
+    dump: Path | None = None
+
+    def __str__(self) -> str:
+        return super().__str__() + name_dump(self.dump)
 
 
 class TrainingError(UnilabError, RuntimeError):
@@ -32,7 +43,10 @@ class NonFiniteError(UnilabError, FloatingPointError):
         source: "action", "ctrl", "reward" or "observation".
         term: The name of the reward or observation term, if it was one.
         env_ids: The envs in which it happened at that step.
+        dump: The flight recorder's file, for `unilab replay`, if one was written.
     """
+
+    dump: Path | None = None
 
     def __init__(self, step: int, source: str, term: str | None, env_ids: Sequence[int]) -> None:
         super().__init__(step, source, term, env_ids)
@@ -46,7 +60,12 @@ class NonFiniteError(UnilabError, FloatingPointError):
             "reward": "that term in the task's rewards()",
             "observation": "that term in the task's observe()",
         }[self.source]
-        return f"Non-finite {what} at step {self.step} in {name_envs(self.env_ids)}. Check {culprit}."
+        where = f"at step {self.step} in {name_envs(self.env_ids)}"
+        return f"Non-finite {what} {where}. Check {culprit}.{name_dump(self.dump)}"
+
+
+def name_dump(path: Path | None) -> str:
+    return f" To see how it began: unilab replay {shlex.quote(str(path))}" if path else ""
 
 
 def name_envs(ids: Sequence[int]) -> str:

@@ -1,9 +1,10 @@
-"""Writing a file so that it is either whole or as it was."""
+"""What every stored file needs: to be written whole or not at all, and to carry a format version."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from unilab.errors import ConfigError
 
@@ -30,3 +31,11 @@ def output_path(setting: str, value: str, suffix: str) -> Path:
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise ConfigError(f"{setting}={value} is in a folder that does not exist or is read-only. Choose another.")
     return path
+
+
+def require_version(path: Path, contents: Any, supported: int) -> None:
+    version = contents.get("version") if isinstance(contents, dict) else None
+    if not isinstance(version, int):
+        raise ConfigError(f"{path} has no format version, so unilab did not write it. Name a file that it wrote.")
+    if version > supported:
+        raise ConfigError(f"{path} has format {version}, and this unilab reads up to {supported}. Upgrade unilab.")

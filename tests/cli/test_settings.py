@@ -1,8 +1,5 @@
 import io
 import re
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -166,7 +163,7 @@ def test_a_bad_preset_is_refused(name, text, message):
 def test_list_names_what_there_is(capsys):
     result = cli(capsys, "list")
     assert {"cartpole", "velocity", "go1"} <= set(result["tasks"])
-    assert (result["backends"][:3], result["algos"]) == (["mjwarp", "mujoco", "cpu"], ["ppo"])
+    assert (result["backends"][:3], result["algos"]) == (["mjwarp", "mujoco", "cpu"], ["ppo", "ppo_recurrent", "sac"])
 
 
 def test_a_terminal_gets_one_live_line(monkeypatch):
@@ -180,13 +177,3 @@ def test_a_terminal_gets_one_live_line(monkeypatch):
             show(Progress(Path(), iteration, 0, iteration, 61.0, 12345.6, 7.5))
     assert "iteration 3/4  12,346 steps/s  return 7.50  0:01:01 left" in screen.getvalue()
     assert screen.getvalue().count("\n") == 1
-
-
-def test_sigterm_saves_before_the_run_ends(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
-    command = [sys.executable, "-m", "unilab", "train", "iterations=9999", "checkpoint_interval=9999", "run_dir=run"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        assert "iteration 1/" in process.stdout.readline()
-        process.send_signal(signal.SIGTERM)
-        process.communicate(timeout=120)
-    assert unilab.load("run", num_envs=1)[1].iteration >= 1

@@ -7,7 +7,7 @@ import torch
 
 import unilab
 from support import BOX, Box, Busy, assert_same, at, build, constant, only, random_actions, rollout
-from unilab.env.validation import HostCopy
+from unilab.env.delivery import HostCopy
 from unilab.tasks.cartpole import Cartpole
 
 quiet = pytest.mark.filterwarnings("ignore:The physics diverged")

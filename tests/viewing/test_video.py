@@ -35,7 +35,7 @@ def test_c23_the_users_choice_of_gl_is_kept_and_without_gl_only_video_is_refused
     assert "MUJOCO_GL=disable" in error and "osmesa:" not in error and not Path("run").exists()
 
     monkeypatch.delenv("MUJOCO_GL")
-    missing = subprocess.CompletedProcess([], 1, b"", b"ImportError: Unable to load the library")
+    missing = subprocess.CompletedProcess([], 1, "", "ImportError: Unable to load the library")
     monkeypatch.setattr(subprocess, "run", lambda *_, **__: missing)
     cli(capsys, "train", *QUICK)
     assert "apt install libosmesa6" in cli_error(capsys, "play", "run", "video=out.mp4")

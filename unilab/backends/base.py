@@ -1,7 +1,7 @@
 """What a physics engine must provide to run under `TorchEnv`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -46,7 +46,8 @@ class Backend(ABC):
     """`num_envs` simulations of one model. `unilab.testing.check_backend` tests an implementation.
 
     A mask is a bool tensor of shape (num_envs,). Every tensor handed out keeps its address for the backend's life.
-    `write` and `write_param` may run inside a captured torch graph, so off the host they use torch operations only.
+    `write` and `write_param` may run inside a captured torch graph, so off the host, or for `compile=True`, they use
+    torch operations only.
 
     Attributes:
         device: Where fields live, and so where the task runs.
@@ -56,6 +57,7 @@ class Backend(ABC):
     """
 
     capabilities = Capabilities()
+    _compile_seconds = 0.0
 
     def __init__(self, model: mujoco.MjModel, num_envs: int, device: torch.device) -> None:
         self.model, self.num_envs, self.device = model, num_envs, device
@@ -132,14 +134,25 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027  (optional for subclasses)
         """Release what garbage collection would not."""
 
+    # The rest is for `unilab bench`, and may wait for the device.
+
+    def _bare(self, nsteps: int) -> Callable[[Tensor], None] | None:
+        """A step of a copy of the engine alone, which starts from the present state."""
+        return None
+
+    def _usage(self) -> dict[str, tuple[float, float | None]]:
+        """How much of each of the engine's buffers is in use, and their room."""
+        return {}
+
 
 def model_field(model: mujoco.MjModel, name: str) -> Any:
     """`model.body_mass` for "body_mass", `model.opt.gravity` for "opt.gravity"."""
     return reduce(getattr, name.split("."), model)
 
 
-def masked_copy_(target: Tensor, values: Tensor, mask: Tensor) -> None:
-    """`target[mask] = values[mask]`, without the host read that boolean indexing makes."""
+def masked_copy_(target: Tensor, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
+    """`target[mask, columns] = values[mask]`, without the host read that boolean indexing makes."""
+    target = target if columns == slice(None) else target[:, columns]
     torch.where(mask.view(-1, *[1] * (target.ndim - 1)), values, target, out=target)
 
 
@@ -151,11 +164,15 @@ def can_collide(model: mujoco.MjModel) -> np.ndarray:
     return pairs
 
 
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+
+
 def require_memory(
     count: int, bytes_each: float, device: torch.device, or_lower: str = "", setting: str = "num_envs"
 ) -> None:
     """Refuse `count` envs, or whatever else `setting` counts, if they cannot fit. Call it before allocating them."""
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    free = free_memory(device)
     if count * bytes_each > free:
         most = int(free // bytes_each)
         ways = [f"{setting} to {most} or fewer"] * (most > 0 or not or_lower) + [or_lower] * bool(or_lower)

@@ -5,7 +5,6 @@ Eager Warp reads the solver's loop condition on the host, so after construction 
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,9 +27,8 @@ from unilab.backends.base import (
 )
 from unilab.backends.mjwarp_camera import WarpCamera
 from unilab.backends.mjwarp_limits import bytes_per_world, needs_full_refresh, room_for, upload_model
+from unilab.backends.mjwarp_progress import CompileProgress
 from unilab.errors import NonFiniteError
-
-log = logging.getLogger(__name__)
 
 # Beyond the fields that tasks see, one step hands these to the next.
 _CARRIED = (
@@ -59,13 +57,14 @@ class MjwarpBackend(Backend):
         self._validate = mjwarp_validate_tensor_finite
         self._calls = 0
         self._warp_device = wp.get_device(str(device))
+        self._progress = CompileProgress()
         self._graphs: dict[str, wp.Graph] = {}
         self._fields: dict[str, Tensor] = {}
         self._params: dict[str, Tensor] = {}
         self._cameras: list[WarpCamera] = []
         nconmax, njmax = room_for(model)
         room = {"nconmax": mjwarp_nconmax or nconmax, "njmax": mjwarp_njmax or njmax}
-        with wp.ScopedDevice(self._warp_device):
+        with wp.ScopedDevice(self._warp_device), self._progress.shown():
             self._m = upload_model(model)
             self._m.opt.warn_overflow = False  # the kernels would print; the env reports instead
             self._m.opt.deterministic = deterministic
@@ -77,7 +76,6 @@ class MjwarpBackend(Backend):
             self._wp_mask, self._wp_diverged, self._wp_overflow, self._wp_demand = map(
                 wp.from_torch, (self._mask, self.diverged, self.overflow, self.demand)
             )
-            log.info("Loading MuJoCo Warp's kernels. A model's first run compiles them, which can take minutes.")
             if not only_renders:
                 mjw.step(self._m, self._d)  # scratch arrays that the engine keeps must not be born inside a graph
                 mjw.reset_data(self._m, self._d)
@@ -151,11 +149,14 @@ class MjwarpBackend(Backend):
         """Run `launches` as a graph, captured at its first use."""
         name = launches.__name__
         if name not in self._graphs:
-            with wp.ScopedDevice(self._warp_device), wp.ScopedCapture() as capture:
+            with wp.ScopedDevice(self._warp_device), self._progress.shown(), wp.ScopedCapture() as capture:
                 launches()
             self._graphs[name] = capture.graph
+        self._launch(self._graphs[name])
+
+    def _launch(self, graph: wp.Graph) -> None:
         stream = _warp_stream(torch.cuda.current_stream(self.device)) if self.device.type == "cuda" else None
-        wp.capture_launch(self._graphs[name], stream=stream)
+        wp.capture_launch(graph, stream=stream)
 
     def _tensor(self, name: str) -> Tensor:
         """A field of the engine's data, sharing its memory."""
@@ -173,7 +174,7 @@ class MjwarpBackend(Backend):
         return self._fields[name]
 
     def write(self, name: str, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
-        masked_copy_(self.field(name)[:, columns], values, mask)
+        masked_copy_(self.field(name), values, mask, columns)
 
     def param(self, name: str) -> Tensor:
         if name not in self._params:
@@ -198,7 +199,7 @@ class MjwarpBackend(Backend):
 
     def camera(self, camera: int, width: int, height: int) -> tuple[Tensor, Tensor]:
         self.field("geom_xpos")  # from now on, a refresh poses geoms, cameras and lights
-        with wp.ScopedDevice(self._warp_device):
+        with wp.ScopedDevice(self._warp_device), self._progress.shown():
             self._cameras.append(new := WarpCamera(self.model, self.num_envs, camera, width, height))
             new.render(self._m, self._d)  # as with a step, the first must be outside a graph
             wp.synchronize_device()
@@ -227,6 +228,33 @@ class MjwarpBackend(Backend):
             else:
                 (self.param(name) if kind == "param" else getattr(self, key)).copy_(value)
         self.refresh()
+
+    @property
+    def _compile_seconds(self) -> float:  # type: ignore[override]
+        return self._progress.seconds
+
+    def _bare(self, nsteps: int) -> Callable[[Tensor], None]:
+        with wp.ScopedDevice(self._warp_device):
+            d = mjw.make_data(self.model, self.num_envs, naconmax=self._d.naconmax, njmax=self._d.njmax)
+            mjw.step(self._m, d)
+            with wp.ScopedCapture() as capture:
+                for _ in range(nsteps):
+                    mjw.step(self._m, d)
+            for name in (*STATE_FIELDS, "qacc_warmstart"):
+                wp.copy(getattr(d, name), getattr(self._d, name))
+
+        def step(ctrl: Tensor) -> None:
+            if d.ctrl.size:
+                wp.to_torch(d.ctrl).copy_(ctrl)
+            self._launch(capture.graph)
+
+        return step
+
+    def _usage(self) -> dict[str, tuple[float, float | None]]:
+        d = self._d
+        contacts = int(max(self._tensor("nacon"), self._tensor("ncollision")))  # one pool holds both, for all envs
+        rows = int(self._tensor("nefc").max())
+        return {"contacts": (contacts / d.nworld, d.naconmax / d.nworld), "constraint_rows": (rows, d.njmax)}
 
     def explain_overflow(self, demand: Sequence[int]) -> str:
         contacts, rows, bits = demand

@@ -1,8 +1,8 @@
 """The `mujoco` and `cpu` backends: MuJoCo's C engine on a thread pool."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
@@ -10,7 +10,15 @@ import torch
 from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 from torch import Tensor
 
-from unilab.backends.base import FORCE_FIELDS, MAX_STATE, STATE_FIELDS, Backend, Capabilities, require_memory
+from unilab.backends.base import (
+    FORCE_FIELDS,
+    MAX_STATE,
+    STATE_FIELDS,
+    Backend,
+    Capabilities,
+    masked_copy_,
+    require_memory,
+)
 from unilab.backends.host_cameras import HostCameras
 from unilab.errors import CapacityError, UnilabError
 
@@ -21,6 +29,44 @@ _BLOW_UPS = [int(getattr(_WARNING, f"mjWARN_BAD{name}")) for name in ("QPOS", "Q
 _OVERFLOWS = [int(_WARNING.mjWARN_CONTACTFULL), int(_WARNING.mjWARN_CNSTRFULL)]
 _STATE_OUTSIDE_ROWS = mujoco.mjtEnableBit.mjENBL_SLEEP | mujoco.mjtEnableBit.mjENBL_IPC
 _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver statistics
+_BYTES_PER_NUMBER = 600  # per degree of freedom and per body: the state, its mirrors and a usual task's tensors
+
+
+class _Mirror(NamedTuple):
+    engine: np.ndarray
+    array: np.ndarray
+    tensor: Tensor
+    """Shares its memory with `array`."""
+
+    @classmethod
+    def of(cls, engine: np.ndarray) -> "_Mirror":
+        array = engine.astype(np.float32, order="C")
+        return cls(engine, array, torch.from_numpy(array))
+
+
+class _Writes:
+    """Values are written to the mirrors, with torch, and reach the engine before its next call."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._mirrors: dict[str, _Mirror] = {}
+        self._mask = torch.zeros(num_envs, dtype=torch.bool)
+        self._envs = self._mask.numpy()
+
+    def add(self, name: str, mirror: _Mirror, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
+        self._mirrors[name] = mirror
+        masked_copy_(mirror.tensor, values, mask, columns)
+        self._mask |= mask
+
+    def flush(self) -> np.ndarray:
+        """Returns the envs that were written to."""
+        ids = np.flatnonzero(self._envs)
+        self._envs[ids] = False
+        for engine, array, _ in self._mirrors.values() if ids.size else ():
+            # Unchanged entries keep their precision. The bounding box of a world with a plane in it is 1e10 m across,
+            # and in float32 would lose whatever stands on that plane.
+            old, new = engine[ids], array[ids]
+            engine[ids] = np.where(old.astype(np.float32) == new, old, new)
+        return ids
 
 
 class MujocoBackend(Backend):
@@ -32,27 +78,28 @@ class MujocoBackend(Backend):
         self, model: mujoco.MjModel, num_envs: int, device: torch.device, num_threads: int | None = None, **_: Any
     ) -> None:
         host = torch.device("cpu")
-        # An MjData per env lets a step reuse the last refresh. With no sensors, that does not pay for its cache misses.
-        persistent = bool(model.nsensor or model.nplugin or model.opt.enableflags & _STATE_OUTSIDE_ROWS)
-        require_memory(num_envs, _MJDATA_BYTES * persistent + 2 * mujoco.MjData(model).nbuffer, host)
+        # An MjData per env would let a step reuse the last refresh, but costs more than that in cache misses.
+        persistent = bool(model.nplugin or model.opt.enableflags & _STATE_OUTSIDE_ROWS)
+        data_bytes = _MJDATA_BYTES + mujoco.MjData(model).nbuffer
+        require_memory(num_envs, data_bytes if persistent else _BYTES_PER_NUMBER * (model.nv + model.nbody), host)
         super().__init__(model, num_envs, host)
         self._batch = Batch(model, num_envs, num_threads or usable_cores(), persistent)
-        self._fields: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # name: (the engine's array, its mirror)
-        self._params: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        # An MjData that envs share could not give forces later, so they are kept from the start.
+        forces = [name for name in (*FORCE_FIELDS, "sensordata") if name != "cfrc_ext"]
+        self._fields = {name: _Mirror.of(self._batch.bind(name)) for name in forces}
+        self._params: dict[str, _Mirror] = {}
+        self._state_writes, self._param_writes = _Writes(num_envs), _Writes(num_envs)
         self._cameras: HostCameras | None = None
         self._stage = _NONE  # no refresh until a derived field is in use
         self._stale = np.ones(num_envs, bool)
         self._refreshed_sensors = np.repeat(model.sensor_needstage <= _VEL, model.sensor_dim)
         self._ctrl, self._qpos, self._qvel = (self._batch.bind(name) for name in ("ctrl", "qpos", "qvel"))
         self._diverged, self._overflow = self.diverged.numpy(), self.overflow.numpy()
-        for name in () if persistent else FORCE_FIELDS:  # a shared MjData could not give them later
-            if name != "cfrc_ext":  # which needs a sensor
-                engine = self._batch.bind(name)
-                self._fields[name] = engine, engine.astype(np.float32)
 
     def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
         self._require_control(ctrl)
-        self._ctrl[:] = torch.nan_to_num(ctrl.detach(), 0.0, 0.0, 0.0).numpy()
+        self._flush()
+        self._ctrl[:] = torch.nan_to_num(ctrl, 0.0, 0.0, 0.0).numpy(force=True)
         try:
             self._batch.step(nstep=nsteps, stage=self._stage)
         except SimulationError as error:
@@ -61,16 +108,15 @@ class MujocoBackend(Backend):
             raise UnilabError(str(error)) from None
         self._contain_faults()
         self._stale[:] = self._stage == _NONE
-        for engine, mirror in self._fields.values():
-            mirror[:] = engine
+        for engine, array, _ in self._fields.values():
+            array[:] = engine
         if "cfrc_ext" in self._fields:
             self._batch.forward()
-            engine, mirror = self._fields["cfrc_ext"]
-            mirror[:] = engine
+            self._fields["cfrc_ext"].array[:] = self._fields["cfrc_ext"].engine
 
     def _contain_faults(self) -> None:
-        counts = self._batch.warning[:, :, 1]
         # Whole-batch tests first: they are several times faster than the per-env ones, and nearly always pass.
+        counts = self._batch.warning[:, :, 1]
         if not counts.any() and all(np.abs(x).max(initial=0) < MAX_STATE for x in (self._qpos, self._qvel)):
             return
         in_range = (np.abs(np.hstack([self._qpos, self._qvel])) < MAX_STATE).all(axis=1)
@@ -80,61 +126,56 @@ class MujocoBackend(Backend):
         self._batch.warning[:] = 0
         self._batch.reset(blown, stage=self._stage)
 
+    def _flush(self) -> None:
+        for writes in (self._state_writes, self._param_writes):
+            self._stale[writes.flush()] = True
+
     def reset(self, mask: Tensor) -> None:
         ids = np.flatnonzero(mask.numpy())
         self._batch.reset(ids, stage=_NONE)
         self._diverged[ids] = self._overflow[ids] = False
         self._stale[ids] = True
-        for engine, mirror in self._fields.values():
-            mirror[ids] = engine[ids]
+        for engine, array, _ in self._fields.values():
+            array[ids] = engine[ids]
 
     def refresh(self) -> None:
+        self._flush()
         if self._stage == _NONE or not self._stale.any():
             return
         ids = np.flatnonzero(self._stale)
         self._batch.forward(ids, stage=_VEL)
         self._stale[:] = False
         # Forces are left alone. The engine's may be another env's, or lost by `load_state_dict`.
-        for name, (engine, mirror) in self._fields.items():
+        for name, (engine, array, _) in self._fields.items():
             if name == "sensordata":
-                mirror[ids] = np.where(self._refreshed_sensors, engine[ids], mirror[ids])
-            elif name not in FORCE_FIELDS:
-                mirror[ids] = engine[ids]
+                array[ids] = np.where(self._refreshed_sensors, engine[ids], array[ids])
+            elif name not in (*FORCE_FIELDS, *STATE_FIELDS):
+                array[ids] = engine[ids]
 
     def field(self, name: str) -> Tensor:
-        if name not in self._fields:
-            engine = self._batch.bind(name)
-            if name not in STATE_FIELDS:
-                self._stage = _VEL
-                self._batch.forward(stage=_VEL)  # a field reads zero until the first call after it is bound
-            self._fields[name] = engine, engine.astype(np.float32, order="C")
-        return torch.from_numpy(self._fields[name][1])
+        is_new = name not in self._fields
+        if is_new:
+            self._fields[name] = _Mirror.of(self._batch.bind(name))
+        if name not in (*STATE_FIELDS, *FORCE_FIELDS) and (is_new or self._stage == _NONE):
+            self._stage, self._stale[:] = _VEL, True  # a field reads zero until the first call after it is bound
+            self.refresh()
+        return self._fields[name].tensor
 
     def write(self, name: str, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
         self.field(name)
-        ids = np.flatnonzero(mask.numpy())
-        for array in self._fields[name]:
-            array[ids, columns] = values.numpy()[ids]
-        self._stale[ids] = True
+        self._state_writes.add(name, self._fields[name], values, mask, columns)
 
     def param(self, name: str) -> Tensor:
         if name not in self._params:
-            engine = self._batch.expand(name)
-            self._params[name] = engine, engine.astype(np.float32, order="C")
-        return torch.from_numpy(self._params[name][1])
+            self._params[name] = _Mirror.of(self._batch.expand(name))
+        return self._params[name].tensor
 
     def has_param(self, name: str) -> bool:
         return name in MODEL_FIELDS
 
     def write_param(self, name: str, values: Tensor, mask: Tensor) -> None:
         self.param(name)
-        (engine, mirror), ids = self._params[name], np.flatnonzero(mask.numpy())
-        rows = values.numpy()[ids]
-        # Unchanged entries keep their precision. The bounding box of a world with a plane in it is 1e10 m across, and
-        # in float32 would lose whatever stands on that plane.
-        engine[ids] = np.where(rows == mirror[ids], engine[ids], rows)
-        mirror[ids] = rows
-        self._stale[ids] = True
+        self._param_writes.add(name, self._params[name], values, mask)
 
     def camera(self, camera: int, width: int, height: int) -> tuple[Tensor, Tensor]:
         self._cameras = self._cameras or HostCameras(self)
@@ -145,25 +186,48 @@ class MujocoBackend(Backend):
             self._cameras.render(self._params)
 
     def state_dict(self) -> dict[str, Tensor]:
+        self._flush()
         arrays = {"engine": self._batch.state, "diverged": self._diverged, "overflow": self._overflow}
-        arrays |= {f"param/{name}": engine for name, (engine, _) in self._params.items()}
-        arrays |= {f"field/{name}": mirror for name, (_, mirror) in self._fields.items() if name not in STATE_FIELDS}
+        arrays |= {f"param/{name}": mirror.engine for name, mirror in self._params.items()}
+        arrays |= {f"field/{name}": mirror.array for name, mirror in self._fields.items() if name not in STATE_FIELDS}
         return {key: torch.tensor(array) for key, array in arrays.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._flush()
         self._batch.state[:] = state["engine"].numpy()
         self.diverged.copy_(state["diverged"])
         self.overflow.copy_(state["overflow"])
         for key, value in state.items():
             if (name := key.removeprefix("param/")) != key:
                 self.param(name).copy_(value)
-                self._params[name][0][:] = value.numpy()
-        self._batch.forward(stage=_VEL)
-        for engine, mirror in self._fields.values():
-            mirror[:] = engine
+                self._params[name].engine[:] = value.numpy()
+        if self._stage != _NONE:
+            self._batch.forward(stage=_VEL)
+        for engine, array, _ in self._fields.values():
+            array[:] = engine
         for key, value in state.items():
-            if key.startswith("field/"):
-                self.field(key.removeprefix("field/")).copy_(value)
+            if (name := key.removeprefix("field/")) != key:
+                (self._fields[name].tensor if name in self._fields else self.field(name)).copy_(value)
+
+    def _bare(self, nsteps: int) -> Callable[[Tensor], None]:
+        batch = Batch(self.model, self.num_envs, self._batch.nthread, self._batch.persistent)
+        batch.state[:] = self._batch.state
+
+        def step(ctrl: Tensor) -> None:
+            batch.ctrl = ctrl.numpy()
+            batch.step(nstep=nsteps)
+
+        return step
+
+    def _usage(self) -> dict[str, tuple[float, float | None]]:
+        """In a sample of the envs. Contacts and rows have no room of their own here, but share an arena."""
+        data, peaks = mujoco.MjData(self.model), np.zeros(3, int)
+        for row in self._batch.state[:: max(1, self.num_envs // 64)]:
+            mujoco.mj_setState(self.model, data, row, mujoco.mjtState.mjSTATE_INTEGRATION)
+            mujoco.mj_forward(self.model, data)
+            peaks = np.maximum(peaks, [data.ncon, data.nefc, data.maxuse_arena])
+        rooms = {"contacts": None, "constraint_rows": None, "arena_bytes": self.model.narena}
+        return {name: (peak, room) for (name, room), peak in zip(rooms.items(), peaks.tolist(), strict=True)}
 
     def explain_overflow(self, demand: Sequence[int]) -> str:
         return (

@@ -67,10 +67,8 @@ def choose_backend(name: str, device_name: str | None) -> tuple[str, torch.devic
     host = torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name == "auto":
-        device = device or accelerator or host
-        obstacle = _warp_obstacle(device) if device.type == "cuda" else "there is no NVIDIA GPU to use"
-        name = "mjwarp" if obstacle is None else "cpu" if device == host else "mujoco"
-        log.info("backend=auto chose %s on %s%s.", name, device, f", because {obstacle}" if obstacle else "")
+        name, device, reason = automatic_choice(device)
+        log.info("backend=auto chose %s on %s, because %s.", name, device, reason)
     elif name == "mjwarp":
         device = device or torch.device("cuda")
         if obstacle := _warp_obstacle(device):
@@ -80,6 +78,16 @@ def choose_backend(name: str, device_name: str | None) -> tuple[str, torch.devic
         raise ConfigError(f"backend=cpu keeps its outputs on the host, not on device={device}. Use backend=mujoco.")
     device = device or (accelerator if name == "mujoco" else None) or host
     return name, torch.empty(0, device=device).device  # "cuda" becomes "cuda:0", as on the tensors that it will hold
+
+
+def automatic_choice(device: torch.device | None) -> tuple[str, torch.device, str]:
+    """What `auto` stands for on this machine, and why."""
+    import torch
+
+    device = device or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    if obstacle := _warp_obstacle(device) if device.type == "cuda" else "there is no NVIDIA GPU to use":
+        return "cpu" if device.type == "cpu" else "mujoco", device, obstacle
+    return "mjwarp", device, "Warp can use the NVIDIA GPU"
 
 
 def _usable_device(name: str) -> torch.device:
@@ -113,7 +121,11 @@ def _warp_obstacle(device: torch.device) -> str | None:
         return "this is a ROCm build of torch, and Warp needs an NVIDIA GPU"
     if device.type == "cuda" and not torch.cuda.is_available():
         return "torch finds no CUDA device"
-    import warp
+    try:
+        import mujoco_warp  # noqa: F401
+        import warp
+    except (ImportError, AttributeError, OSError) as error:  # as when it was made for another MuJoCo
+        return f"mujoco-warp cannot be imported ({error}); `unilab doctor` says more"
 
     warp.config.log_level = max(warp.config.log_level, warp.LOG_WARNING)  # its banner would go to standard output
     if device.type == "cuda" and not warp.is_cuda_available():

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import unilab
-from unilab.cli import commands
+from unilab.cli import commands, diagnose
 from unilab.errors import ConfigError, UnilabError, suggest
 
 _EXAMPLES = """examples:
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.json and leads:
         # JSON has no NaN, which a task's metric can be.
         print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
-    return 0
+    return 0 if result.get("ok", True) else 1
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -61,7 +61,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     keys = "task=NAME|file.py:Class, backend=, algo=, iterations=, max_seconds=, run_dir=, resume=, env.KEY=, task.KEY="
     train.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=f"{keys}, algo.KEY=")
     train.add_argument("-m", "--multirun", action="store_true", help="sweep, as in env.seed=0,1,2: one run for each")
-    train.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with presets of your own in DIR/task/")
 
     def run_command(name: str, function: object, summary: str, keys: str) -> None:
         subparser = command(name, function, summary)
@@ -74,6 +73,24 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     keys = f"video=FILE.mp4, frames=, width=, height=, camera=; or host=, port=, browser=; {keys}"
     run_command("play", commands.play, "Watch a run's policy in the browser, or record a video of it.", keys)
     run_command("export", commands.export, "Write a run's policy as one ONNX file.", "out=FILE.onnx")
+
+    def diagnostic(name: str, function: object, summary: str, keys: str) -> argparse.ArgumentParser:
+        subparser = command(name, function, summary)
+        if name == "replay":
+            subparser.add_argument("dump", help="the .npz file that an error or a warning named")
+        subparser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=keys)
+        return subparser
+
+    keys = "task=NAME or model=FILE, num_envs=64,256, backend=cpu,mjwarp, seconds=, plot=FILE.png, env.KEY=, task.KEY="
+    bench = diagnostic("bench", diagnose.bench, "Measure a task's or a model's speed, and see where it goes.", keys)
+    keys = "task=NAME|file.py:Class, backend= (to compare with cpu), env.KEY=, task.KEY="
+    check = diagnostic("check", diagnose.check, "Find what in a task would be slow on a GPU, or silently wrong.", keys)
+    for subparser in (train, bench, check):
+        subparser.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with your presets in DIR/task/")
+    keys = "model=FILE, out=FILE.xml, backend=, env.device="
+    diagnostic("tune", diagnose.tune, "Find a faster variant of a model that behaves like it.", keys)
+    diagnostic("replay", diagnose.replay, "Rerun a dump in plain MuJoCo, to see where a fault began.", "video=FILE.mp4")
+    diagnostic("doctor", diagnose.doctor, "Examine this installation.", "backend=")
     command("list", commands.list_all, "List the tasks, backends and algorithms.")
 
     if not argv or argv[0].startswith("-"):

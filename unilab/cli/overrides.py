@@ -27,7 +27,17 @@ from unilab.tasks.registry import CONFIG_DIR, merged, task_names
 T = TypeVar("T")
 
 _GROUPS = ("task", "backend", "algo")
-_TEXT = ("run_dir", "resume", "wandb", "video", "camera", "host", "out")  # names and paths, taken as typed
+_TEXT = (
+    "run_dir",
+    "resume",
+    "wandb",
+    "video",
+    "camera",
+    "host",
+    "out",
+    "model",
+    "plot",
+)  # names and paths, taken as typed
 MAX_SWEEP = 1000
 
 

@@ -12,7 +12,7 @@ FROM_TASK = ("sim_dt", "decimation", "max_episode_seconds", "randomize")
 """The fields that a task has too. Where one is None here, the task's counts."""
 
 MAX_FRAMES = 1000
-"""The longest observation history and action delay."""
+"""The longest observation history, action delay and flight record."""
 
 
 def _ordered(value: Any) -> Any:
@@ -39,8 +39,8 @@ def _on_or_off(value: Any) -> Any:
     return ("off", "on")[value] if isinstance(value, bool) else value  # YAML reads a bare `on` as true
 
 
-def _device_name(value: Any) -> Any:
-    return None if value is None else str(value)  # takes a torch.device too
+def _as_text(value: Any) -> Any:
+    return None if value is None else str(value)  # takes a torch.device or a Path too
 
 
 class Checked:
@@ -87,7 +87,7 @@ class EnvCfg(Checked):
     num_envs: Count = 256
     seed: Annotated[int, Field(ge=0)] = 0
     backend: str = "auto"
-    device: Annotated[str | None, BeforeValidator(_device_name)] = None
+    device: Annotated[str | None, BeforeValidator(_as_text)] = None
 
     sim_dt: Positive | None = None
     decimation: Count | None = None
@@ -100,8 +100,11 @@ class EnvCfg(Checked):
     on_divergence: Literal["reset", "raise"] = "reset"
     max_divergence_rate: Annotated[float, Field(ge=0, le=1)] = 0.1
     divergence_reward: float = 0.0
+    recorder_steps: Annotated[int, Field(ge=0, le=MAX_FRAMES)] = 16
+    dump_dir: Annotated[str | None, BeforeValidator(_as_text)] = None
 
     graphs: Annotated[Literal["auto", "on", "off"], BeforeValidator(_on_or_off)] = "auto"
+    compile: bool = False
     deterministic: bool = False
     mjwarp_nconmax: Count | None = None
     mjwarp_njmax: Count | None = None

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ class Draws:
         self._frozen = False  # until then, draws come straight from the generator and are counted
         self._sizes: dict[str, int] = {}
         self._starts: dict[str, int] = {}
+        self._slices: dict[tuple[str, int, tuple[int, ...]], Tensor] = {}
         self._phase: str | None = None
         self._used = 0
 
@@ -48,21 +48,22 @@ class Draws:
         elif phase in self._starts:
             self.block.narrow(0, self._starts[phase], self._sizes[phase]).uniform_(generator=self.generator)
 
-    def take(self, shape: Sequence[int]) -> Tensor:
+    def take(self, shape: tuple[int, ...]) -> Tensor:
         """The next numbers of this phase. A view of the block: do not change it in place."""
         phase, start = self._phase, self._used
         self._used += math.prod(shape)
         if phase is None or not self._frozen:
             if phase is not None:
                 self._sizes[phase] = max(self._used, self._sizes.get(phase, 0))
-            return torch.rand(tuple(shape), generator=self.generator, dtype=torch.float32, device=self.block.device)
+            return torch.rand(shape, generator=self.generator, dtype=torch.float32, device=self.block.device)
         if self._used > self._sizes.get(phase, 0):
             raise ConfigError(
                 f"The task's {phase}() drew more random numbers than it did when the env was built. "
                 "Draw the same shapes in every step, and choose between them with torch.where."
             )
-        offset = self._starts.get(phase, 0)
-        return self.block[offset + start : offset + self._used].view(tuple(shape))
+        if (key := (phase, start, shape)) not in self._slices:
+            self._slices[key] = self.block.narrow(0, self._starts.get(phase, 0) + start, self._used - start).view(shape)
+        return self._slices[key]
 
 
 def rank_seed(seed: int, stream: int = 0) -> int:

@@ -21,6 +21,23 @@ def run_eagerly(segment: Segment) -> None:
     segment()
 
 
+def record(segment: Segment, device: torch.device, compiled: bool = False) -> Segment:
+    """A CUDA graph on a GPU, and a tape on the CPU. This runs the segment, and raises `RuntimeError` if it cannot."""
+    # Taped on CUDA too: that names a host read, where a failed capture would leave only an error code.
+    replay = Tape(segment).replayer(compiled)
+    if compiled:
+        replay()  # which compiles it
+    if device.type != "cuda":
+        return replay
+    gc.collect()  # freeing a Warp array in the middle of a capture would break it
+    graph = torch.cuda.CUDAGraph()
+    capture = torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local")
+    # The outer context puts the caller's stream back even if the capture fails.
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream(device)), capture:
+        (replay if compiled else segment)()
+    return graph.replay
+
+
 class _Same:
     """Equal only to a note of the very same object, which it keeps alive so that its id is not reused."""
 
@@ -31,12 +48,12 @@ class _Same:
         return isinstance(other, _Same) and other.item is self.item
 
 
-def _python_state(value: Any) -> Any:
+def python_state(value: Any) -> Any:
     """A copy that compares numbers and text by value, through lists and dicts, and anything else by identity."""
     if isinstance(value, dict):
-        return {key: _python_state(item) for key, item in value.items()}
+        return {key: python_state(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_python_state(item) for item in value]
+        return [python_state(item) for item in value]
     return repr(value) if isinstance(value, int | float | str) else _Same(value)
 
 
@@ -48,10 +65,10 @@ class _Call:
 
 
 class Graphs:
-    """CUDA graphs on a GPU, and `Tape`s on the CPU. A segment without one runs eagerly."""
+    """The recorded segments. One that has no recording runs eagerly."""
 
-    def __init__(self, device: torch.device, required: bool) -> None:
-        self._device, self._required = device, required
+    def __init__(self, device: torch.device, required: bool, compiled: bool) -> None:
+        self._device, self._required, self._compiled = device, required or compiled, compiled
         self.replays: dict[str, Segment] = {}
         self._attributes: dict[str, Any] = {}
 
@@ -60,7 +77,7 @@ class Graphs:
 
     def watch(self, task: Any) -> None:
         """Note the task's Python values. A graph holds them as constants."""
-        self._attributes = _python_state(vars(task))
+        self._attributes = python_state(vars(task))
 
     def drop_if_changed(self, task: Any) -> None:
         if self.replays and (changed := self._changed_attribute(task)):
@@ -68,7 +85,7 @@ class Graphs:
             self._give_up("the step", f"task.{changed} was changed; keep it in a sim.buffer and use copy_() or fill_()")
 
     def _changed_attribute(self, task: Any) -> str | None:
-        now = _python_state(vars(task))
+        now = python_state(vars(task))
         return next((name for name, value in now.items() if value != self._attributes.get(name, ())), None)
 
     def capture(
@@ -96,7 +113,7 @@ class Graphs:
         for name, call in {call.segment.__name__: call for call in calls}.items():
             load(call.before)
             try:
-                self.replays[name] = self._record(call.segment)
+                self.replays[name] = record(call.segment, self._device, self._compiled)
             except RuntimeError as error:
                 self._give_up(f"the {name!r} segment", str(error))
         # An eager segment can feed a later graph new addresses, so start again after each one that is dropped.
@@ -106,32 +123,21 @@ class Graphs:
             cause = f"its replay gave another {key}; keep all state in sim.buffer()s, and draw with sim.uniform()"
             self._give_up(f"the {name!r} segment", cause)
 
-    def _record(self, segment: Segment) -> Segment:
-        tape = Tape(segment)  # on CUDA too: it names a host read, where a failed capture would leave only an error code
-        if self._device.type != "cuda":
-            return tape.replay
-        gc.collect()  # freeing a Warp array in the middle of a capture would break it
-        graph = torch.cuda.CUDAGraph()
-        capture = torch.cuda.graph(graph, stream=torch.cuda.Stream(self._device), capture_error_mode="thread_local")
-        # The outer context puts the caller's stream back even if the capture fails.
-        with torch.cuda.device(self._device), torch.cuda.stream(torch.cuda.current_stream(self._device)), capture:
-            segment()
-        return graph.replay
-
     def _first_difference(
         self, calls: list[_Call], save: Callable[[], State], load: Callable[[State], None]
     ) -> tuple[str, str] | None:
+        tolerance = 1e-3 if self._compiled else 1e-5  # the compiler has its own exp, erfinv and order of sums
         for call in calls:
             load(call.before)
             self.run(call.segment)
             if call.segment.__name__ in self.replays:
                 for key, value in save().items():
-                    if not torch.allclose(value, call.after[key], rtol=1e-5, atol=1e-6, equal_nan=True):
+                    if not torch.allclose(value, call.after[key], tolerance, tolerance, equal_nan=True):
                         return call.segment.__name__, key
         return None
 
     def _give_up(self, what: str, cause: str) -> None:
         message = f"Cannot replay {what} from a graph: {cause}."
         if self._required:
-            raise ConfigError(f"{message} graphs=auto or graphs=off would run it eagerly.")
+            raise ConfigError(f"{message} With graphs=auto and compile=false it would run eagerly.")
         warnings.warn(f"{message} It runs eagerly, which is slower.", RuntimeWarning, stacklevel=5)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from unilab.backends.base import masked_copy_
+from unilab.env.latch import Latch
 from unilab.env.sim import Sim
 from unilab.env.task import Task
 from unilab.env.terms import check_same_names, check_terms
-from unilab.env.validation import Latch
 from unilab.errors import ConfigError
 
 
@@ -37,9 +37,10 @@ class Observations:
     def record_final(self, diverged: Tensor) -> None:
         """Observe the state that physics left. A diverged env has none, and gets zeros."""
         for group, frame in self._frames(excused=diverged).items():
-            older = self.latest[group][:, frame.shape[1] :]
-            frame = frame.masked_fill(diverged.view(-1, *[1] * (frame.ndim - 1)), 0.0)
-            torch.cat([older, frame], dim=1, out=self.final[group])
+            final, frames = self.final[group], self._depth(group)
+            if not self._sim._may_branch or diverged.any():
+                frame = frame.masked_fill(diverged.view(-1, *[1] * (frame.ndim - 1)), 0.0)
+            final.copy_(torch.cat([self.latest[group][:, frame.shape[1] :], frame], dim=1) if frames > 1 else frame)
 
     def keep_final(self) -> None:
         """When nothing has changed since `record_final`."""
@@ -73,7 +74,9 @@ class Observations:
                 self._latch.screen(frame.sum(dim=(2, 3)), self._columns[group], excused)  # one bad pixel spoils a sum
                 frames[group] = frame.nan_to_num_(0.0, 0.0, 0.0)
             else:
-                frame = torch.cat([term.reshape(sim.num_envs, -1) for term in terms.values()], dim=1).float()
+                frame = torch.cat(
+                    [x if x.ndim == 2 else x.reshape(sim.num_envs, -1) for x in terms.values()], dim=1
+                ).float()
                 frames[group] = self._latch.screen(frame, self._columns[group], excused)
         return frames
 

@@ -12,12 +12,13 @@ from torch import Tensor
 
 from unilab.backends.base import MAX_STATE, Backend
 from unilab.env.config import EnvCfg
+from unilab.env.latch import Latch
 from unilab.env.means import Means
 from unilab.env.observations import Observations
+from unilab.env.recorder import Recorder
 from unilab.env.sim import Sim, describe
 from unilab.env.task import Task
 from unilab.env.terms import check_same_names, check_terms
-from unilab.env.validation import Latch
 from unilab.errors import ConfigError
 from unilab.settings import reject_unknown
 
@@ -32,11 +33,12 @@ class Program:
         results: What `step` returns besides observations, by name.
     """
 
-    def __init__(self, task: Task, sim: Sim, backend: Backend, cfg: EnvCfg, strict: bool) -> None:
+    def __init__(self, task: Task, sim: Sim, backend: Backend, cfg: EnvCfg, recorder: Recorder, strict: bool) -> None:
         """With `strict`, a bad action reaches the backend untouched, for it to raise."""
         assert cfg.max_episode_seconds is not None
         self._task, self._sim, self._backend, self._cfg, self._strict = task, sim, backend, cfg, strict
         self.max_steps = max(1, math.ceil(min(cfg.max_episode_seconds / sim.dt, 2**60) - 1e-6))
+        self._recorder = recorder
         self.latch = Latch(sim, backend, cfg)
         self.observations = Observations(task, sim, self.latch, cfg.obs_history)
         self.step_means, self.episode_means = Means(sim, "env/step_means"), Means(sim, "env/episode_means")
@@ -103,10 +105,13 @@ class Program:
         out_of_time = self._episode_step + self.head_start >= self.max_steps
         sim._call("advance", task.advance, terminated, out_of_time & ~terminated)
 
+        written = None
         if sim._written & {"qpos", "qvel"}:  # the backend has not seen these values yet
-            diverged = diverged | ~(torch.cat([sim.qpos, sim.qvel], dim=1).abs() < MAX_STATE).all(dim=1)
+            written = torch.cat([sim.qpos, sim.qvel], dim=1)
+            diverged = diverged | ~(written.abs().amax(dim=1) < MAX_STATE)
         self.observations.record_final(diverged)
-        terminated = terminated | diverged | latch.faulty
+        self._recorder.freeze(faulty := diverged | latch.faulty, written)
+        terminated = terminated | faulty
         torch.logical_or(terminated, out_of_time, out=self.ended)
         truncated = self.ended ^ terminated
         reward.masked_fill_(diverged, self._cfg.divergence_reward)
@@ -167,8 +172,11 @@ class Program:
 
     def restart(self) -> None:
         """Start new episodes in the `ended` envs, which the backend has put in the model's initial state."""
+        masks = {1: self.ended}
         for buffer in self._sim._episodic:
-            buffer.masked_fill_(self.ended.view(-1, *[1] * (buffer.ndim - 1)), 0)
+            if buffer.ndim not in masks:
+                masks[buffer.ndim] = self.ended.view(-1, *[1] * (buffer.ndim - 1))
+            buffer.masked_fill_(masks[buffer.ndim], 0)
         if self._delays[1]:
             delay = self._sim._call("delay", Sim.randint, self._delays[0], self._delays[1] + 1, self._sim.num_envs)
             torch.where(self.ended, delay, self._delay, out=self._delay)

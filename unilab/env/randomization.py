@@ -72,7 +72,7 @@ class Randomizer:
         self._first_variant = torch.arange(sim.num_envs, device=sim.device) % groups * self._variants
         self._pool = keep("pool", pool) if self._variants > 1 else {}
 
-        self.on_reset = bool(self._direct or self._pool)
+        self.fields, self.redrawn = list(start | pool), list(self._start | self._pool)
         first = {name: values[self._first_variant] for name, values in pool.items()}
         self._write(start | first, torch.ones(sim.num_envs, dtype=torch.bool, device=sim.device))
 
@@ -85,7 +85,7 @@ class Randomizer:
 
     def _write(self, values: Values, mask: Tensor) -> None:
         for name, rows in values.items():
-            self._backend.write_param(name, rows.view(self._backend.param(name).shape), mask)
+            self._backend.write_param(name, rows.view_as(self._backend.param(name)), mask)
 
     def _nominal(self, terms: list[Term], batch: int) -> Values:
         arrays = {name: np.ravel(model_field(self._model, name)) for name in _fields(terms)}

@@ -1,7 +1,12 @@
-"""From a task and an `EnvCfg` to a compiled model and the settings that it will run with."""
+"""From a task and an `EnvCfg` to a compiled model and its settings, and from there to bytes and back."""
 
 import dataclasses
+import functools
+import gzip
 import logging
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
 
 import mujoco
 import numpy as np
@@ -18,9 +23,47 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass
 class Scene:
     model: mujoco.MjModel
-    spec: mujoco.MjSpec | None = None
+    spec: mujoco.MjSpec | Path | None = None
+    """What it was compiled from: for a saved run, its model.mjz."""
     task_depends_on_build: bool = False
     """`build` left attributes on the task that are not settings, so a saved model cannot stand in for calling it."""
+
+    @functools.cached_property
+    def files(self) -> dict[str, bytes]:
+        """What `load_model` reads: the compiled model, and its MJCF with assets for other versions of MuJoCo."""
+        files = {"model.mjb.gz": gzip.compress(model_bytes(self.model), compresslevel=1)}
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                path = self.spec if isinstance(self.spec, Path) else Path(folder, "model.mjz")
+                if isinstance(self.spec, mujoco.MjSpec):
+                    self.spec.encode(str(path), self.model)
+                return files | {"model.mjz": path.read_bytes()}
+        except (ValueError, FileNotFoundError, mujoco.FatalError) as error:
+            log.warning("This model will load on MuJoCo %s only: it has no MJCF (%s).", mujoco.__version__, error)
+            return files
+
+
+def model_bytes(model: mujoco.MjModel) -> bytes:
+    compiled = np.empty(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, buffer=compiled)
+    return compiled.tobytes()
+
+
+def load_model(read: Callable[[str], bytes], saved_by: str) -> mujoco.MjModel:
+    """From a scene's `files`. Only the version of MuJoCo that they were `saved_by` can read the compiled one."""
+    if saved_by == mujoco.__version__:
+        return mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": gzip.decompress(read("model.mjb.gz"))})
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.mjz")).write_bytes(read("model.mjz"))
+        return mujoco.MjSpec.from_file(str(path)).compile()
+
+
+def compile_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
+    try:
+        return spec.compile()
+    except ValueError as error:
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"Cannot compile the model {spec.modelname!r}: {reason}. Check its MJCF file.") from None
 
 
 def build_scene(task: Task, cfg: EnvCfg) -> Scene:
@@ -32,10 +75,10 @@ def build_scene(task: Task, cfg: EnvCfg) -> Scene:
             raise ConfigError(f"{type(task).__name__}.build() must return a mujoco.MjSpec, not {type(spec).__name__}.")
         prepare_spec(spec, with_task_defaults(cfg, task).randomize or ())
         assigned = {name for name, value in vars(task).items() if value is not attributes.get(name)}
-        return Scene(spec.compile(), spec, bool(assigned - task.__dataclass_fields__.keys()))
+        return Scene(compile_model(spec), spec, bool(assigned - task.__dataclass_fields__.keys()))
     except UnilabError:
         raise
-    except (ValueError, OSError) as error:  # MuJoCo's parser and compiler raise ValueError
+    except (ValueError, OSError) as error:  # MuJoCo's parser raises ValueError
         reason = " ".join(str(error).split())
         raise ConfigError(f"Cannot load the model of {type(task).__name__}: {reason}. Check its MJCF file.") from error
 

@@ -1,5 +1,6 @@
 """`Sim`: all that a task sees. It behaves the same on every backend."""
 
+import functools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -58,6 +59,16 @@ class Camera(NamedTuple):
     """(num_envs, 1, height, width), in metres along the camera's axis, and 0 where nothing is seen."""
 
 
+def _looked_up_once(method: Callable[["Sim", str], T]) -> Callable[["Sim", str], T]:
+    @functools.wraps(method)
+    def cached(sim: "Sim", name: str) -> Any:
+        if (key := (method.__name__, name)) not in sim._parts:
+            sim._parts[key] = method(sim, name)
+        return sim._parts[key]
+
+    return cached
+
+
 class Sim:
     """The state of all envs, as float32 tensors of shape (num_envs, ...).
 
@@ -78,11 +89,15 @@ class Sim:
     action: Tensor
     last_action: Tensor
 
-    def __init__(self, backend: Backend, dt: float, draws: Draws, reward_weights: Mapping[str, float]) -> None:
+    def __init__(
+        self, backend: Backend, dt: float, draws: Draws, reward_weights: Mapping[str, float], may_branch: bool
+    ) -> None:
+        self._may_branch = may_branch  # on the host, unless compiled, the env skips work that no env needs
         self.model, self.num_envs, self.device, self.dt = backend.model, backend.num_envs, backend.device, dt
         self._backend, self._draws, self._initial_weights = backend, draws, reward_weights
         self._views: dict[str, Tensor] = {}
         self._versions: dict[str, int] = {}
+        self._parts: dict[tuple[str, str], Any] = {}
         self._buffers: dict[str, Tensor] = {}
         self._episodic: list[Tensor] = []
         self._written: set[str] = set()
@@ -108,23 +123,28 @@ class Sim:
             raise ConfigError(f"sim.{name} cannot be assigned. To change the state, use sim.write(name, values, mask).")
         super().__setattr__(name, value)
 
+    @_looked_up_once
     def sensor(self, name: str) -> Tensor:
         """(num_envs, dim), in the sensor's units. Force and contact sensors read zero after a reset."""
         sensor = self._id("sensor", name)
         return self.sensordata.narrow(1, int(self.model.sensor_adr[sensor]), int(self.model.sensor_dim[sensor]))
 
+    @_looked_up_once
     def joint(self, name: str) -> Joint:
         positions, velocities = self._joint_columns(name)
         return Joint(self.qpos[:, positions], self.qvel[:, velocities])
 
+    @_looked_up_once
     def body(self, name: str) -> Frame:
         body = self._id("body", name)
         return Frame(self.xpos[:, body], self.xquat[:, body])
 
+    @_looked_up_once
     def site(self, name: str) -> Frame:
         site = self._id("site", name)
         return Frame(self.site_xpos[:, site], self.site_xquat[:, site])
 
+    @_looked_up_once
     def actuator(self, name: str) -> Actuator:
         model, i = self.model, self._id("actuator", name)
         return Actuator(
@@ -168,15 +188,16 @@ class Sim:
             if name not in ("qpos", "qvel", "qfrc_applied"):
                 raise ConfigError(f"{name!r} has no part for joint {joint!r}. Only qpos, qvel and qfrc_applied do.")
             columns = self._joint_columns(joint)[name != "qpos"]
-        shape = getattr(self, name)[:, columns].shape
+        shape = getattr(self, name).shape if joint is None else self.joint(joint)[name != "qpos"].shape
         require_mask(mask, self.num_envs)
         if not isinstance(values, Tensor):
             values = torch.full((), values, dtype=torch.float32, device=self.device)
         try:
-            values = values.detach().float().expand(shape)
+            values = (values.detach() if values.requires_grad else values).float()
+            values = values if values.shape == shape else values.expand(shape)
         except RuntimeError:
             raise ConfigError(f"sim.write({name!r}) needs shape {tuple(shape)}, not {tuple(values.shape)}.") from None
-        if not self._backend.capabilities.on_host or mask.any():
+        if not self._may_branch or mask.any():
             self._backend.write(name, values, mask, columns)
             self._written.add(name)
 
@@ -217,7 +238,10 @@ class Sim:
 
     def uniform(self, low: Tensor | float, high: Tensor | float, shape: Shape) -> Tensor:
         """Draws from [low, high). `shape` is the whole shape, such as (sim.num_envs, 3) or `sim.qpos.shape`."""
-        return self._draws.take(_as_tuple(shape)) * (high - low) + low
+        drawn = self._draws.take(_as_tuple(shape))
+        if isinstance(low, Tensor) or isinstance(high, Tensor):
+            return drawn * (high - low) + low
+        return torch.rsub(drawn, low, alpha=low - high)  # the same, in one operation
 
     def normal(self, mean: Tensor | float, std: Tensor | float, shape: Shape) -> Tensor:
         centred = self.uniform(-1.0, 1.0, shape).clamp_(min=2**-24 - 1)  # erfinv(-1) is infinite

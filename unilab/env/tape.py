@@ -1,60 +1,77 @@
-"""A CPU stand-in for a CUDA graph, so that graph safety can be checked without a GPU."""
+"""The torch operations of one call, with none of its Python: the CPU's stand-in for a graph, and what is compiled."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, fx
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
+
+from unilab.env.host_access import HostAccess
 
 _aten = torch.ops.aten
-_INDEXING = (_aten.index, _aten.index_put, _aten.index_put_)
-_HOST_METHODS = (Tensor.tolist, Tensor.cpu, Tensor.numpy, Tensor.__array__)  # these bypass the dispatcher
-
-
-class HostAccessError(RuntimeError):
-    """An operation that makes the host and the device wait for each other, and so cannot be in a graph."""
 
 
 class Tape(TorchDispatchMode):
-    """Records the torch operations of one call, and replays them on the same memory with none of its Python."""
+    """Runs `segment` once. Like a graph, it keeps the addresses of the tensors that were there before the call.
+
+    Raises `RuntimeError` if the segment needs the host.
+    """
 
     def __init__(self, segment: Callable[[], None]) -> None:
         super().__init__()
-        self._operations: list[tuple[Any, Any, Any, list[Any]]] = []
-        with _NoHostMethods(), self:
+        self._graph = fx.Graph()
+        self._nodes: dict[int, tuple[fx.Node, Tensor]] = {}  # by id, which holding the tensor keeps from being reused
+        self._memory: dict[tuple[int, torch.dtype], tuple[fx.Node, Tensor]] = {}
+        with self, HostAccess(_refuse):
             segment()
+        self._graph.output(None)
+
+    def replayer(self, compiled: bool = False) -> Callable[[], None]:
+        program: Callable[..., None] = fx.GraphModule(torch.nn.Module(), self._graph)
+        memory = [block for _, block in reversed(self._memory.values())]
+        if compiled:
+            program = torch.compile(program, fullgraph=True, dynamic=False, options={"cpp.threads": 1})
+
+        def replay() -> None:
+            with torch.inference_mode(False), torch.no_grad():  # another mode would compile it again
+                program(*memory)
+
+        return replay
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        _refuse_host_access(func, args)
+        operands, options = tree_map_only(Tensor, self._node, (args, dict(kwargs or {})))
         result = func(*args, **(kwargs or {}))
-        if not func.is_view and torch.Tag.inplace_view not in func.tags:
-            # `.data` fixes each operand's address and shape as they are now, as a graph does.
-            args, kwargs, outputs = tree_map_only(Tensor, lambda tensor: tensor.data, (args, kwargs or {}, result))
-            self._operations.append((func, args, kwargs, tree_leaves(outputs)))
+        out = options.pop("out", None)
+        func = _aten.clone.default if func is _aten.lift_fresh.default else func
+        node = self._graph.call_function(func if out is None else func.overloadpacket, operands, options)
+        if out is not None:
+            node = self._graph.call_function(_aten.copy_.default, (out, node))
+        if isinstance(result, Tensor):
+            self._nodes[id(result)] = node, result
+        for index, part in enumerate(result) if isinstance(result, list | tuple) else ():
+            self._nodes[id(part)] = self._graph.call_function(operator.getitem, (node, index)), part
         return result
 
-    def replay(self) -> None:
-        for func, args, kwargs, outputs in self._operations:
-            for output, value in zip(outputs, tree_leaves(func(*args, **kwargs)), strict=True):
-                if isinstance(output, Tensor) and output.data_ptr() != value.data_ptr():
-                    output.copy_(value)
+    def _node(self, tensor: Tensor) -> fx.Node:
+        """Each block of memory is one input, and tensors are its views, so the compiler sees where they overlap."""
+        if id(tensor) not in self._nodes:
+            storage = tensor.untyped_storage()
+            if (key := (storage.data_ptr(), tensor.dtype)) not in self._memory:
+                block = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+                with self._graph.inserting_after():  # first
+                    self._memory[key] = self._graph.placeholder(f"memory{len(self._memory)}"), block
+            node, block = self._memory[key]
+            if tensor.is_contiguous() and tensor.numel() == block.numel():
+                node = self._graph.call_function(_aten.view.default, (node, list(tensor.shape)))
+            else:
+                layout = list(tensor.shape), list(tensor.stride()), tensor.storage_offset()
+                node = self._graph.call_function(_aten.as_strided.default, (node, *layout))
+            self._nodes[id(tensor)] = node, tensor
+        return self._nodes[id(tensor)][0]
 
 
-def _refuse_host_access(func: Any, args: Any) -> None:
-    if func.overloadpacket in _INDEXING:
-        if any(index is not None and index.dtype == torch.bool for index in args[1]):
-            raise HostAccessError("it indexes with a boolean mask, which reads the device; use torch.where")
-    elif torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags:
-        raise HostAccessError(f"it reads a tensor's value on the host ({func.name()}); use masks and torch.where")
-    elif func.overloadpacket is _aten.lift_fresh and args[0].ndim:
-        raise HostAccessError("it makes a tensor from a list, or indexes with one; make that tensor in setup()")
-
-
-class _NoHostMethods(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _HOST_METHODS:
-            raise HostAccessError(f"it reads a tensor's value on the host ({func.__name__}); keep it a tensor")
-        return func(*args, **(kwargs or {}))
+def _refuse(kind: str, detail: str, _: Any) -> None:
+    raise RuntimeError(f"{detail}; `unilab check` gives the line and the fix")

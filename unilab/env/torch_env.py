@@ -16,12 +16,13 @@ from unilab.env.config import EnvCfg, env_backend_kwargs
 from unilab.env.delivery import deliver
 from unilab.env.draws import Draws
 from unilab.env.graphs import Graphs, Runner, State, run_eagerly
+from unilab.env.monitor import Monitor
 from unilab.env.program import Program
 from unilab.env.randomization import Randomizer
+from unilab.env.recorder import Recorder
 from unilab.env.scene import Scene, apply_time_step, build_scene, silence_mujoco, with_task_defaults
 from unilab.env.sim import Sim, describe, require_mask
 from unilab.env.task import Task
-from unilab.env.validation import Monitor
 from unilab.errors import ConfigError, NonFiniteError
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ class TorchEnv:
         device: Where actions and outputs live. The task runs on `sim.device`.
         dt: Seconds per action.
     """
+
+    _sim_class = Sim
 
     def __init__(self, task: Task, cfg: EnvCfg | None = None, *, model: mujoco.MjModel | None = None) -> None:
         """`model` stands in for the one that `task.build()` would give, as when a saved run is loaded."""
@@ -84,31 +87,41 @@ class TorchEnv:
         if cfg.graphs == "on" and (self._on_host or self._strict):
             obstacle = f"backend={cfg.backend}" if self._on_host else "mjwarp_validate_tensor_finite=True"
             raise ConfigError(f"graphs=on cannot be combined with {obstacle}, which runs eagerly. Use graphs=auto.")
+        if cfg.compile and (cfg.graphs == "off" or self._strict):
+            obstacle = "mjwarp_validate_tensor_finite=True" if self._strict else "graphs=off"
+            raise ConfigError(f"compile=true cannot be combined with {obstacle}, which runs eagerly. Drop either.")
         self._draws = Draws(cfg.seed, backend.device)
-        self.sim = Sim(backend, self.dt, self._draws, task.reward_weights)
+        self.sim = self._sim_class(
+            backend, self.dt, self._draws, task.reward_weights, self._on_host and not cfg.compile
+        )
         self._randomizer = Randomizer(cfg, self.sim, backend)
         task.setup(self.sim)
         self.num_actions = task.num_actions = getattr(task, "num_actions", self.sim.model.nu)
         self.action_limit = task.action_limit = getattr(task, "action_limit", 1.0)
-        self._program = Program(task, self.sim, backend, cfg, self._strict)
-        self._monitor = Monitor(self._program.latch, backend, cfg)
+        calls_per_step = self.decimation if hasattr(task, "control") else 1
+        self._recorder = Recorder(self.sim, self._scene, cfg, self._randomizer, calls_per_step)
+        self._program = Program(task, self.sim, backend, cfg, self._recorder, self._strict)
+        self._monitor = Monitor(self._program.latch, self._recorder, backend, cfg)
+        self._graphs = Graphs(backend.device, required=cfg.graphs == "on", compiled=cfg.compile)
 
-        # One throwaway step shows every term, shape and random draw, and so every mistake in them.
+        # One throwaway step shows every term, shape and random draw, and so every mistake in them. Off the host, a
+        # second lets the backend capture the work for the fields that the first one declared.
         with self._leaving_no_trace():
-            self._rehearse(run_eagerly, steps=1)
+            self._rehearse(run_eagerly, steps=1 if self._on_host else 2)
         self._draws.freeze()
-        self._graphs = Graphs(backend.device, required=cfg.graphs == "on")
+        self._recorder.follow(self._program.ctrl)
         if self._wants_graphs():
             with self._leaving_no_trace():
                 self._graphs.capture(self._rehearse, self._save, self._load, task)
         self._weights = dict(task.reward_weights)
+        self._recorder.clear()
         self.reset()
         task._in_use = True
         self._graphs.watch(task)
 
     def _wants_graphs(self) -> bool:
         pays = self.sim.device.type == "cuda" and not self._strict
-        return self.cfg.graphs == "on" or (self.cfg.graphs == "auto" and pays)
+        return self.cfg.compile or self.cfg.graphs == "on" or (self.cfg.graphs == "auto" and pays)
 
     def step(self, action: Tensor) -> StepResult:
         """Apply `action`, (num_envs, num_actions). What this returns is the caller's: no later step changes it."""
@@ -133,6 +146,8 @@ class TorchEnv:
     def _follow_task(self) -> None:
         """Take in what the caller has set on the task since the last step."""
         self._graphs.drop_if_changed(self.task)
+        if self._recorder.follow(self._program.ctrl):
+            self._graphs.replays.pop("record", None)
         if self.task.reward_weights != self._weights:
             self._program.set_weights(self.task.reward_weights, self._weights)
             self._weights = dict(self.task.reward_weights)
@@ -146,18 +161,20 @@ class TorchEnv:
             for _ in range(self.decimation):
                 self._draws.refill("control")
                 run(program.control)
-                self._step_physics(1, rehearsal)
+                self._step_physics(1, run, rehearsal)
         else:
-            self._step_physics(self.decimation, rehearsal)
+            self._step_physics(self.decimation, run, rehearsal)
         self.backend.render()
         run(program.score)
-        if self._on_host and not (rehearsal or self.sim._written or program.ended.any()):
+        if self.sim._may_branch and not (rehearsal or self.sim._written or program.ended.any()):
             program.observations.keep_final()  # on the host a branch is free
             return
         self._start_episodes(run)
         run(program.observe)
 
-    def _step_physics(self, nsteps: int, rehearsal: bool) -> None:
+    def _step_physics(self, nsteps: int, run: Runner, rehearsal: bool) -> None:
+        if self._recorder.is_laid_out:
+            run(self._recorder.record)
         ctrl = self._program.ctrl
         if rehearsal:
             ctrl = ctrl.nan_to_num(0.0, 0.0, 0.0)
@@ -166,7 +183,7 @@ class TorchEnv:
         self.backend.step_tensor(ctrl, nsteps)
 
     def _start_episodes(self, run: Runner) -> None:
-        if self._randomizer.on_reset:
+        if self._randomizer.redrawn:
             run(self._randomize)
         self.backend.reset(self._program.ended)
         run(self._program.restart)
@@ -195,6 +212,7 @@ class TorchEnv:
                 self.backend.load_state_dict(physics)
             if self._strict:
                 error.step = int(self.sim.total_steps) + 1  # the backend counts its own calls
+                error.dump = self._monitor.dump(error.env_ids[0], error.step, error.source)
             else:
                 self._program.latch.clear()
             raise

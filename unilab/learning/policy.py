@@ -18,7 +18,7 @@ from unilab.settings import validated
 from unilab.tasks.registry import create_task, find_task, merged
 
 # These describe the machine that trained the run, which may not be this one.
-_OF_THE_MACHINE = ("backend", "device", "graphs", "num_threads")
+_OF_THE_MACHINE = ("backend", "device", "graphs", "compile", "num_threads", "dump_dir")
 
 
 class Policy:

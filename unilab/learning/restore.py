@@ -32,6 +32,7 @@ def restore_env(run: Run, task: Task, cfg: EnvCfg) -> TorchEnv:
     """An env that the run's policy fits, on the run's own model unless a changed setting might shape the scene."""
     rebuild = run.record["needs_build"] or changes_scene(run, task, cfg)
     env = TorchEnv(task, cfg, model=None if rebuild else run.load_model())
+    env._scene.spec = env._scene.spec or run.folder / "model.mjz"
     observations = env._program.observations
     trained = run.record["observations"]["policy"], run.record["shapes"], run.record["num_actions"]
     now = observations.layout["policy"], observation_shapes(env), env.num_actions

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from unilab.backends.base import require_memory
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
+from unilab.learning.acting import ReplayedActing
 from unilab.learning.config import AlgoCfg, PpoCfg, SacCfg
 from unilab.learning.networks import network_settings, observation_groups
 from unilab.learning.ranks import Ranks
@@ -44,6 +45,7 @@ class Learner(ABC):
         with contextlib.redirect_stdout(io.StringIO()):  # it prints its networks
             self.alg = algorithm["class_name"].construct_algorithm(obs, env, settings, str(env.device))
         self.alg.train_mode()
+        self._act: Callable[[TensorDict], Tensor] = self.alg.act
 
     def iterate(self, iteration: int) -> dict[str, float]:
         """Take `steps_per_env` steps, learn from them, and return what there is to log."""
@@ -59,7 +61,7 @@ class Learner(ABC):
         with self.ranks.together(), torch.inference_mode():
             obs = self._batch(self.env.get_observations())
             for _ in range(steps):
-                groups, reward, terminated, truncated, info = self.env.step(self.alg.act(obs))
+                groups, reward, terminated, truncated, info = self.env.step(self._act(obs))
                 obs = self._batch(groups)
                 self._store(obs, reward, terminated | truncated, truncated, self._batch(info["final_obs"]))
                 self.on_step()
@@ -120,6 +122,8 @@ class PpoLearner(Learner):
         }
         super().__init__(env, cfg, ranks, algorithm)
         self._networks = {"actor": self.alg.actor, "critic": self.alg.critic}
+        if env._graphs.replays and not env._on_host and not self.alg.actor.is_recurrent:
+            self._act = ReplayedActing(self.alg, self._batch(env.get_observations()), env.num_actions, env.device)
 
     def _iterate(self) -> Any:
         self.collect(self.cfg.steps_per_env)
@@ -127,11 +131,12 @@ class PpoLearner(Learner):
 
     def _store(self, obs: TensorDict, reward: Tensor, ended: Tensor, truncated: Tensor, final: TensorDict) -> None:
         """Bootstraps a time-out from its final observation; rsl_rl would use the one from before the step."""
-        critic = self.alg.critic
-        memory = critic.get_hidden_state()
-        future = self.cfg.gamma * critic(final).squeeze(-1)
-        critic.reset(hidden_state=memory)
-        self.alg.process_env_step(obs, self.cfg.reward_scale * reward + torch.where(truncated, future, 0.0), ended, {})
+        critic, reward = self.alg.critic, self.cfg.reward_scale * reward
+        if truncated.device.type != "cpu" or not self.env._on_host or truncated.any():
+            memory = critic.get_hidden_state()
+            reward += torch.where(truncated, self.cfg.gamma * critic(final).squeeze(-1), 0.0)
+            critic.reset(hidden_state=memory)
+        self.alg.process_env_step(obs, reward, ended, {})
 
     def own_state(self) -> dict[str, Any]:
         return {role: network.get_hidden_state() for role, network in self._networks.items()}

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import gzip
 import itertools
 import json
-import logging
 import os
 import pickle
 import platform
@@ -14,6 +12,7 @@ import shutil
 import time
 import uuid
 import zipfile
+import zlib
 from collections.abc import Iterator
 from importlib.metadata import distributions
 from pathlib import Path
@@ -21,20 +20,18 @@ from typing import Any, Self
 
 import filelock
 import mujoco
-import numpy as np
 import torch
 import yaml
 
 import unilab
+from unilab.env.scene import load_model
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
-from unilab.files import replacing
+from unilab.files import replacing, require_version
 from unilab.learning.config import TrainCfg
 from unilab.settings import plain
 from unilab.tasks.registry import task_file
-
-log = logging.getLogger(__name__)
 
 RUN_VERSION = 1
 CHECKPOINT_VERSION = 1
@@ -56,13 +53,9 @@ class Run:
         task_settings(env.task)  # one that cannot be saved is refused before there is a folder
         try:
             run = cls(_new_folder(cfg), {}, {"id": uuid.uuid4().hex, "needs_build": env._scene.task_depends_on_build})
-            if parent and env._scene.spec is None:
-                for path in parent.folder.glob("model.*"):
-                    shutil.copyfile(path, run.folder / path.name)
-                run.record["versions"] = parent.record["versions"]  # which say who can read that model
-            else:
-                _save_model(env, run.folder)
-                run.record["versions"] = _versions()
+            run.record["versions"] = _versions()
+            for name, contents in env._scene.files.items():
+                (run.folder / name).write_bytes(contents)
             if source:
                 shutil.copyfile(parent.folder / "task.py" if parent else source, run.folder / "task.py")
         except OSError as error:
@@ -117,7 +110,7 @@ class Run:
             raise ConfigError(f"{folder} {problem}. Name a folder that `unilab train` made, or a checkpoint in one.")
         try:
             record = json.loads((folder / "run.json").read_bytes())
-            _require_version(folder / "run.json", record, RUN_VERSION)
+            require_version(folder / "run.json", record, RUN_VERSION)
             config = yaml.safe_load((folder / "config.yaml").read_bytes())
         except (OSError, UnicodeError, json.JSONDecodeError, yaml.YAMLError) as error:
             raise ConfigError(f"The run {folder} is damaged: {error}. Restore it from a copy.") from None
@@ -126,15 +119,12 @@ class Run:
         return cls(folder, config, record)
 
     def load_model(self) -> mujoco.MjModel:
-        """The compiled model, which only the same MuJoCo can read; on another, its source, compiled again."""
-        exact = self.record["versions"]["mujoco"] == mujoco.__version__
-        path = self.folder / ("model.mjb.gz" if exact else "model.mjz")
         try:
-            if exact:
-                return mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": gzip.decompress(path.read_bytes())})
-            return mujoco.MjSpec.from_file(str(path)).compile()
-        except (OSError, EOFError, ValueError) as error:
-            raise ConfigError(f"Cannot read the run's model {path}: {error}. Restore it from a copy.") from None
+            return load_model(lambda name: (self.folder / name).read_bytes(), self.record["versions"]["mujoco"])
+        except (OSError, EOFError, ValueError, zlib.error) as error:
+            raise ConfigError(
+                f"Cannot read the run's model in {self.folder}: {error}. Restore it from a copy."
+            ) from None
 
     def checkpoints(self) -> dict[int, Path]:
         """By iteration, oldest first."""
@@ -179,7 +169,7 @@ def open_checkpoint(path: str | os.PathLike[str]) -> tuple[Run, dict[str, Any]]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
         raise ConfigError(f"{path} is damaged or is not a checkpoint. Name another of the run's checkpoints.") from None
-    _require_version(path, checkpoint, CHECKPOINT_VERSION)
+    require_version(path, checkpoint, CHECKPOINT_VERSION)
     return run, checkpoint
 
 
@@ -217,26 +207,6 @@ def _new_folder(cfg: TrainCfg) -> Path:
             continue
         break
     return folder
-
-
-def _save_model(env: TorchEnv, folder: Path) -> None:
-    model, spec = env.sim.model, env._scene.spec
-    assert spec is not None
-    compiled = np.empty(mujoco.mj_sizeModel(model), np.uint8)
-    mujoco.mj_saveModel(model, buffer=compiled)
-    (folder / "model.mjb.gz").write_bytes(gzip.compress(compiled.data, compresslevel=1))
-    try:
-        spec.encode(str(folder / "model.mjz"), model)
-    except (ValueError, mujoco.FatalError) as error:
-        log.warning("This run will load on MuJoCo %s only: its MJCF cannot be saved (%s).", mujoco.__version__, error)
-
-
-def _require_version(path: Path, contents: Any, supported: int) -> None:
-    version = contents.get("version") if isinstance(contents, dict) else None
-    if not isinstance(version, int):
-        raise ConfigError(f"{path} has no format version, so unilab did not write it. Name a run or its checkpoint.")
-    if version > supported:
-        raise ConfigError(f"{path} has format {version}, and this unilab reads up to {supported}. Upgrade unilab.")
 
 
 def _versions() -> dict[str, str]:

@@ -96,6 +96,7 @@ class _Trainer:
             if ranks.rank == 0:
                 self._open_folder(parent, painter)
         self.progress.run_dir = ranks.share(self.progress.run_dir)[0]
+        self.env._recorder.folder = self.env._recorder.folder or self.progress.run_dir / "dumps"
         if is_new:
             self.save()  # so that it can be resumed from its first moment
         envs = f"{self.env.num_envs} envs" + f" on each of {ranks.size} ranks," * (ranks.size > 1)
@@ -170,7 +171,7 @@ class _Trainer:
         """The env's statistics for this iteration, over all ranks."""
         stats = self.ranks.share(self.env.stats(clear=True))
         episodes = [own.pop("episodes") for own in stats]
-        scalars = {}
+        scalars: dict[str, float] = {}
         for name in stats[0]:
             values = [own[name] for own in stats]
             if name not in self.env._program.episode_means.names:

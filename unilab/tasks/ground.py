@@ -99,6 +99,10 @@ class HeightMap:
         cell = torch.minimum(((xy - self._corner) / self._cell).round_().nan_to_num_().clamp_(min=0), self._last).long()
         return self._heights[cell[..., 0] * self._columns + cell[..., 1]]
 
+    def clearance(self, position: Tensor) -> Tensor:
+        """How far the world positions, (..., 3), are above the ground: (...)."""
+        return position[..., 2] - (self(position[..., :2]) if self._level is None else self._level)
+
 
 def _survey(model: mujoco.MjModel, geoms: np.ndarray, points: np.ndarray, top: float) -> np.ndarray:
     """Cast a ray down on `geoms` at each point; NaN where it misses."""

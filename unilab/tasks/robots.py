@@ -13,9 +13,13 @@ def load_robot(source: str) -> mujoco.MjSpec:
     path = path.expanduser()
     if not path.is_file():
         raise ConfigError(
-            f"The robot file {source} does not exist. Give its path from {Path.cwd()}, or in full, or menagerie:NAME."
+            f"The model file {source} does not exist. Give its path from {Path.cwd()}, or in full, or menagerie:NAME."
         )
-    return mujoco.MjSpec.from_file(str(path.resolve()))
+    try:
+        return mujoco.MjSpec.from_file(str(path.resolve()))
+    except ValueError as error:
+        reason = "it is empty" if not path.stat().st_size else " ".join(str(error).split())
+        raise ConfigError(f"Cannot read {source} as MJCF: {reason}. Name a whole MJCF file, ending in .xml.") from None
 
 
 def _menagerie_path(name: str) -> Path:

@@ -122,7 +122,7 @@ class Velocity(LeggedTask):
         planar = (self.command[:, :2] - sim.sensor("velocity")[:, :2]).norm(dim=1)
         torch.stack([planar, (self.command[:, 2] - sim.sensor("gyro")[:, 2]).abs()], dim=1, out=self.error)
         self.episode_error += planar
-        self.base_height.copy_(self._above_ground(sim.sensor("position")))
+        self.base_height.copy_(self.ground.clearance(sim.sensor("position")))
 
     def terminations(self, sim: Sim) -> dict[str, Tensor]:
         return {"fell": (sim.sensor("up")[:, 2] < math.cos(MAX_TILT)) | (self.base_height < MIN_HEIGHT * self.tall)}
@@ -176,7 +176,7 @@ class Velocity(LeggedTask):
             sensed["height_scan"] = (base[:, 2:3] - self.ground(points) - self.tall, 0.01)
         privileged = {
             "velocity": sim.sensor("velocity"),
-            "height": self._above_ground(base),
+            "height": self.ground.clearance(base),
             "foot_heights": self._foot_heights(),
             "foot_contacts": self._feet("contact") > 0,
         }
@@ -217,10 +217,7 @@ class Velocity(LeggedTask):
         return torch.stack(self.foot_sensors[kind], dim=1)
 
     def _foot_heights(self) -> Tensor:
-        return self._above_ground(self._feet("position")) - self.foot_rest
-
-    def _above_ground(self, position: Tensor) -> Tensor:
-        return position[..., 2] - self.ground(position[..., :2])
+        return self.ground.clearance(self._feet("position")) - self.foot_rest
 
 
 def _alternate(feet: np.ndarray) -> np.ndarray:

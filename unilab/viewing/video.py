@@ -2,21 +2,22 @@
 
 import json
 import math
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import numpy as np
 import torch
 from torch import Tensor
 
+from unilab.children import run_module
+from unilab.env.scene import model_bytes
 from unilab.env.torch_env import TorchEnv
-from unilab.errors import ConfigError, UnilabError
+from unilab.errors import UnilabError
 from unilab.files import replacing
+from unilab.viewing.gl import choose_gl
 from unilab.viewing.pose import take_pose
 
 _MAX_RATE = 60  # frames a second; a faster env has steps left out
@@ -27,45 +28,20 @@ class Painter:
 
     def __init__(self, width: int = 640, height: int = 480, camera: int | None = None) -> None:
         self._job = {"width": width, "height": height, "camera": camera}
-        chosen = os.environ.get("MUJOCO_GL")
-        failures = []
-        for self._gl in [chosen] if chosen else ["egl", "osmesa"] if sys.platform == "linux" else [""]:
-            if (failure := self._run()) is None:
-                return
-            failures.append(f"MUJOCO_GL={self._gl}: {failure}")
-        way_out = "Unset MUJOCO_GL to let unilab choose, or install" if chosen else "Install"
-        raise ConfigError(
-            f"Video needs OpenGL, which did not start ({'; '.join(failures)}). "
-            f"{way_out} EGL or OSMesa, as with `apt install libosmesa6`."
-        )
+        self._gl = choose_gl()
 
-    def paint(self, model: mujoco.MjModel, poses: Sequence[Mapping[str, Tensor]], rate: float, path: Path) -> None:
+    def paint(self, model: mujoco.MjModel, poses: Sequence[Mapping[str, Any]], rate: float, path: Path) -> None:
+        """Each pose holds tensors or arrays, as `take_pose` gives them."""
+        arrays = {name: torch.stack([torch.as_tensor(x[name]) for x in poses]).cpu().numpy() for name in poses[0]}
         try:
             with tempfile.TemporaryDirectory() as name, replacing(path) as partial:
                 folder = Path(name)
-                compiled = np.empty(mujoco.mj_sizeModel(model), np.uint8)
-                mujoco.mj_saveModel(model, buffer=compiled)
-                (folder / "model.mjb").write_bytes(compiled.data)
-                arrays = {name: torch.stack([pose[name] for pose in poses]).cpu().numpy() for name in poses[0]}
+                (folder / "model.mjb").write_bytes(model_bytes(model))
                 np.savez(folder / "poses.npz", allow_pickle=False, **arrays)
                 (folder / "job.json").write_text(json.dumps(self._job | {"rate": rate, "out": str(partial.resolve())}))
-                if failure := self._run(name):
-                    raise OSError(failure)
+                run_module("unilab.viewing.paint", name, MUJOCO_GL=self._gl)
         except OSError as error:
             raise UnilabError(f"Cannot write the video {path}: {error}. Check that the disk has room.") from None
-
-    def _run(self, *arguments: str) -> str | None:
-        """The last words of the child, if it failed."""
-        paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-        child = subprocess.run(
-            [sys.executable, "-P", "-m", "unilab.viewing.paint", *arguments],
-            env=os.environ | {"MUJOCO_GL": self._gl, "PYTHONPATH": paths},
-            capture_output=True,
-            start_new_session=True,  # Ctrl-C asks training to save, and must not kill a clip first
-            check=False,
-        )
-        lines = child.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {child.returncode}"]
-        return lines[-1] if child.returncode else None
 
 
 class Clips:

@@ -1,0 +1,176 @@
+"""The diagnostic commands. Each returns `ok`: whether it found no fault."""
+
+import argparse
+import dataclasses
+import linecache
+import logging
+import re
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from unilab.backends.registry import check_backend_name, choose_backend
+from unilab.cli import reports
+from unilab.cli.overrides import read_settings, sweep, training_config
+from unilab.env.config import EnvCfg
+from unilab.env.task import Task
+from unilab.errors import ConfigError
+from unilab.files import output_path
+from unilab.learning.config import TrainCfg
+from unilab.settings import reject_unknown, validated
+
+log = logging.getLogger(__name__)
+
+_SIZES = {"cpu": (16, 64, 256, 1024, 4096), "cuda": (256, 1024, 4096, 16384), "warp on the cpu": (4, 16, 64)}
+_REPLAY_SECONDS = 4  # a video is slowed down to about this
+
+
+@dataclass
+class _BenchCfg:
+    model: str | None = None
+    seconds: Annotated[float, Field(gt=0, le=600)] = 2.0
+    plot: str | None = None
+
+
+@dataclass
+class _TuneCfg:
+    model: str
+    out: str | None = None
+    env: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _ReplayCfg:
+    video: str | None = None
+
+
+def bench(args: argparse.Namespace) -> dict[str, Any]:
+    own = [word for word in args.settings if _key(word) in _BenchCfg.__dataclass_fields__]
+    cfg = _BenchCfg(**validated(_BenchCfg, read_settings(own)[1], ""))
+    words = [re.sub(r"^num_envs=", "env.num_envs=", word) for word in args.settings if word not in own]
+    words = [re.sub(r"^(backend|env\.num_envs)=\[(.*)\]$", r"\1=\2", word) for word in words]
+    if bool(cfg.model) == ("task" in map(_key, words)):
+        raise ConfigError("Name one thing to time: task=NAME, task=file.py:Class or model=FILE.")
+    swept = [word for word in words if _key(word) in ("backend", "env.num_envs")]
+    words = [word for word in words if word not in swept]
+    words += ["task=unilab.diagnostics.model_task:ModelTask", f"task.model={cfg.model}"] * bool(cfg.model)
+    jobs = [_task_config([*words, *choice], args.config_dir, _BenchCfg) for choice in sweep(swept)]
+    name = Path(cfg.model).stem if cfg.model else jobs[0].task_name.rpartition(":")[2]
+    path = output_path("plot", cfg.plot, ".png") if cfg.plot else None
+
+    by_backend: dict[str, list[EnvCfg]] = {}
+    for job in jobs:
+        on_gpu = job.env.backend == "mjwarp" and job.env.device != "cpu"
+        usual = _SIZES["cuda" if on_gpu else "warp on the cpu" if job.env.backend == "mjwarp" else "cpu"]
+        for size in [job.env.num_envs] if "env.num_envs" in map(_key, swept) else usual:
+            by_backend.setdefault(job.env.backend, []).append(dataclasses.replace(job.env, num_envs=size))
+    if sum(map(len, by_backend.values())) > 1 and "plot" not in map(_key, own):
+        path = output_path("plot", f"bench-{name}-{time.strftime('%Y%m%d-%H%M%S')}.png", ".png")
+    from unilab.diagnostics import bench as timing
+
+    results = []
+    for configs in by_backend.values():
+        results.append(timing.sweep(lambda: _fresh(jobs[0].task), configs, cfg.seconds))
+        reports.bench(name, results[-1])
+    sound = [result for result in results if "fault" not in result]
+    if path and sound:
+        timing.plot(sound, name, path)
+        print(f"The curve is in {path}.")
+    return {"ok": sound == results, "name": name, "backends": results, "plot": str(path) if path and sound else None}
+
+
+def check(args: argparse.Namespace) -> dict[str, Any]:
+    names, _ = read_settings(args.settings)
+    if "task" not in names:
+        raise ConfigError("Name the task to check: task=NAME or task=file.py:Class.")
+    check_backend_name(other := names.get("backend", "mjwarp"))
+    job = _task_config([*args.settings, "backend=cpu"], args.config_dir)
+    from unilab.diagnostics.check import check as find
+    from unilab.diagnostics.watch import ADVICE
+
+    others = [] if other in ("cpu", "auto") else [other]
+    try:
+        choose_backend(other, "cpu")
+    except ConfigError as error:
+        if "backend" in names:
+            raise
+        log.warning("Backends are not compared: %s", error)
+        others = []
+    findings = find(lambda: _fresh(job.task), job.env, others)
+    for x in findings:
+        code = linecache.getline(x.file, x.line).strip()
+        print(f"{x.file}:{x.line}: {x.kind}: {x.detail}\n    {code}\n    {ADVICE[x.kind]}".rstrip())
+    compared = "".join(f", and {name} agrees with cpu" for name in others)
+    print(f"Findings: {len(findings)}." if findings else f"Nothing was found in {job.task_name}{compared}.")
+    return {"ok": not findings, "findings": [vars(x) | {"fix": ADVICE[x.kind]} for x in findings]}
+
+
+def tune(args: argparse.Namespace) -> dict[str, Any]:
+    names, given = read_settings(args.settings)
+    reject_unknown(names, ["backend"])
+    cfg = _TuneCfg(**validated(_TuneCfg, given, ""))
+    reject_unknown(cfg.env, ("backend", "device"), "env.")
+    out = output_path("out", cfg.out or f"{Path(cfg.model.removeprefix('menagerie:')).stem}_tuned.xml", ".xml")
+    if out.exists():
+        raise ConfigError(f"{out} exists, and tune never overwrites a model. Remove it, or set out=FILE.xml.")
+    backend, device = choose_backend(cfg.env.get("backend", "auto"), cfg.env.get("device"))
+    from unilab.diagnostics.tune import tune as search
+
+    result = search(cfg.model, out, backend, device)
+    reports.tune(result)
+    return {"ok": "fault" not in result, **result}
+
+
+def replay(args: argparse.Namespace) -> dict[str, Any]:
+    names, given = read_settings(args.settings)
+    cfg = _ReplayCfg(**validated(_ReplayCfg, names | given, ""))
+    path = output_path("video", cfg.video, ".mp4") if cfg.video else None
+    from unilab.diagnostics.replay import replay as rerun
+    from unilab.env.dump import Dump
+    from unilab.env.scene import silence_mujoco
+    from unilab.viewing.video import Painter
+
+    silence_mujoco()
+    dump = Dump.open(Path(args.dump).expanduser())
+    painter = Painter() if path else None
+    result, poses = rerun(dump)
+    reports.replay(result)
+    if painter and path:
+        if not poses:
+            raise ConfigError(f"{args.dump} has no sound state to draw. Drop video=.")
+        poses = poses[-50 * _REPLAY_SECONDS * 2 :]
+        painter.paint(dump.model, poses, min(50, max(5, len(poses) / _REPLAY_SECONDS)), path)
+        print(f"Wrote {path}: a frame for each of the last {len(poses)} sound moments.")
+    return {"ok": result["first_wrong"] is None, **result, "video": cfg.video}
+
+
+def doctor(args: argparse.Namespace) -> dict[str, Any]:
+    reject_unknown(map(_key, args.settings), ["backend"])
+    check_backend_name(backend := read_settings(args.settings)[0].get("backend", "auto"))
+    from unilab.diagnostics.doctor import examine
+
+    findings = examine(backend)
+    for finding in findings:
+        print(f"{finding.status:<7}{finding.name:<13}{finding.detail}")
+        if finding.fix:
+            print(f"{'':<20}{finding.fix}")
+    return {"ok": all(x.status != "fault" for x in findings), "findings": [vars(finding) for finding in findings]}
+
+
+def _key(word: str) -> str:
+    return word.lstrip("+").partition("=")[0]
+
+
+def _task_config(words: list[str], config_dir: Path | None, own: type | None = None) -> TrainCfg:
+    """The task and the env that `unilab train` would build."""
+    known = ["task", "backend", "env", *getattr(own, "__dataclass_fields__", ())]
+    reject_unknown([key for word in words if (key := _key(word).partition(".")[0]) not in vars(EnvCfg)], known)
+    return training_config(words, config_dir)
+
+
+def _fresh(task: Task) -> Task:
+    """An env fills in its task, so each gets one of its own."""
+    return dataclasses.replace(task)

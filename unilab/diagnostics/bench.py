@@ -1,0 +1,190 @@
+"""Times a task on a backend, beside the bare engine, and gives no speed for a simulation that is unsound."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import itertools
+import statistics
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+from torch import Tensor
+
+from unilab.backends.base import free_memory
+from unilab.env.config import EnvCfg
+from unilab.env.host_access import HostAccess
+from unilab.env.task import Task
+from unilab.env.torch_env import TorchEnv
+from unilab.errors import CapacityError, DivergenceError, NonFiniteError
+
+_ROUNDS = 5
+_TRIAL_SECONDS = 1.0  # of simulated time, before any timing: an unstable model shows itself in this
+_MIN_TRIAL_STEPS = 50
+_PAYS = 0.9  # more envs have stopped paying at this share of the best speed
+
+
+def sweep(make_task: Callable[[], Task], configs: list[EnvCfg], seconds: float) -> dict[str, Any]:
+    """One backend at several sizes. `seconds` is about how long each is timed for."""
+    began = time.perf_counter()
+    env = TorchEnv(make_task(), dataclasses.replace(configs[0], num_envs=min(8, configs[0].num_envs), recorder_steps=0))
+    result: dict[str, Any] = {"backend": env.cfg.backend, "device": str(env.sim.device)}
+    result |= {"first_start_seconds": time.perf_counter() - began, "points": []}
+    with _faults_into(result), env:
+        _exercise(env, max(_MIN_TRIAL_STEPS, round(_TRIAL_SECONDS / env.dt)))
+    result["compile_seconds"] = env.backend._compile_seconds
+    device, baseline = env.sim.device, _memory_in_use(env.sim.device)
+    for cfg in [] if "fault" in result else sorted(configs, key=lambda cfg: cfg.num_envs):
+        point: dict[str, Any] = {"num_envs": cfg.num_envs}
+        with _faults_into(point):
+            point |= _measure(make_task(), cfg, seconds, baseline)
+        result["points"].append(point)
+        if "fault" in point:
+            return result | {"fault": point["fault"], "points": [point]}  # it casts doubt on the smaller sizes too
+    if points := result["points"]:
+        best = max(point["env_steps_per_second"] for point in points)
+        enough = next(point for point in points if point["env_steps_per_second"] >= _PAYS * best)
+        result["stops_paying_at"] = None if enough is points[-1] else enough["num_envs"]
+        each = points[-1]["memory_bytes"] / points[-1]["num_envs"]
+        result["fits_in_memory"] = int(free_memory(device) / each) if points[-1]["memory_bytes"] > 2**20 else None
+    return result
+
+
+@contextlib.contextmanager
+def _faults_into(result: dict[str, Any]) -> Iterator[None]:
+    """A single divergence or overflow counts, for which an env only warns."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "The physics diverged|Contacts or constraints overflowed")
+            yield
+    except (RuntimeWarning, DivergenceError, CapacityError, NonFiniteError) as error:
+        result["fault"] = str(error)
+
+
+def _measure(task: Task, cfg: EnvCfg, seconds: float, baseline: int) -> dict[str, Any]:
+    began = time.perf_counter()
+    with TorchEnv(task, cfg) as env:
+        start_seconds = time.perf_counter() - began - env.backend._compile_seconds
+        env._program.stagger_time_limits()  # as in training, nearly every step then has a reset
+        _exercise(env, 2)
+        pace = _timed(env, lambda: _exercise(env, 3)) / 3
+        steps = min(max(3, round(seconds / _ROUNDS / pace)), 2000)
+        usage = _peak_usage(env, min(20, 2 * steps))
+        memory = max(0, _memory_in_use(env.sim.device) - baseline)
+        ours, bare = zip(*(_round(env, steps) for _ in range(_ROUNDS)), strict=True)
+        reads: list[Tensor] = []
+        actions = _actions(env, 4)
+        with HostAccess(lambda kind, _, tensor: reads.append(tensor) if kind != "host copy" else None):
+            for action in actions:
+                env.step(action)
+        segments = _segment_seconds(env, min(steps, 20))
+    rate = steps * env.num_envs / statistics.median(ours)
+    shares = [theirs / mine for mine, theirs in zip(ours, bare, strict=True) if theirs]
+    return {
+        "env_steps_per_second": rate,
+        "physics_steps_per_second": rate * env.decimation,
+        "real_time_factor": rate * env.dt,
+        "share_of_bare_engine": statistics.median(shares) if shares else None,
+        "segment_seconds": segments,
+        "host_reads_per_step": sum(not env._on_host or x.device.type != "cpu" for x in reads) / len(actions),
+        "usage": usage,
+        "memory_bytes": memory,
+        "start_seconds": start_seconds,
+        "compile_seconds": env.backend._compile_seconds,
+    }
+
+
+def _actions(env: TorchEnv, steps: int) -> list[Tensor]:
+    """Random ones, of which a few are used in turn."""
+    drawn = min(1.0, env.action_limit) * env.sim.uniform(-1.0, 1.0, (min(steps, 31), env.num_envs, env.num_actions))
+    return list(itertools.islice(itertools.cycle(drawn.to(env.device)), steps))
+
+
+def _exercise(env: TorchEnv, steps: int) -> None:
+    for action in _actions(env, steps):
+        env.step(action)
+
+
+def _timed(env: TorchEnv, work: Callable[[], Any]) -> float:
+    wait = (lambda: None) if env.device.type == "cpu" else lambda: torch.accelerator.synchronize(env.device)
+    wait()
+    began = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - began
+
+
+def _round(env: TorchEnv, steps: int) -> tuple[float, float | None]:
+    """Seconds for the env, and for the engine alone from the same state with the same controls."""
+    actions, controls = _actions(env, steps), []
+    bare = env.backend._bare(env.decimation)
+
+    def play() -> None:
+        for action in actions:
+            env.step(action)
+            controls.append(env._program.ctrl.clone())
+
+    return _timed(env, play), bare and _timed(env, lambda: [bare(ctrl) for ctrl in controls])
+
+
+def _peak_usage(env: TorchEnv, steps: int) -> dict[str, dict[str, float | None]]:
+    peaks: dict[str, dict[str, Any]] = {}
+    for action in _actions(env, steps):
+        env.step(action)
+        for name, (used, room) in env.backend._usage().items():
+            peaks[name] = {"peak": max(used, peaks.get(name, {}).get("peak", 0)), "room": room}
+    return peaks
+
+
+def _segment_seconds(env: TorchEnv, steps: int) -> dict[str, float]:
+    """Per step. It waits for the device around each part, so on a GPU they add up to more than a step."""
+    seconds: dict[str, float] = defaultdict(float)
+    running: list[str] = []
+
+    def clocked(name: str, work: Callable[..., Any], *args: Any) -> None:
+        if running:  # one call of the backend's inside another
+            return work(*args)
+        running.append(name)
+        seconds[name] += _timed(env, lambda: work(*args)) / steps
+        running.clear()
+
+    replay = env._graphs.run
+    calls = {"step_tensor": "physics", "reset": "restore", "refresh": "refresh", "render": "render"}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(env._graphs, "run", lambda x: clocked(x.__name__.lstrip("_"), replay, x)))
+        for method, name in calls.items():
+            timed = functools.partial(clocked, name, getattr(env.backend, method))
+            stack.enter_context(mock.patch.object(env.backend, method, timed))
+        total = _timed(env, lambda: _exercise(env, steps)) / steps
+    return dict(seconds) | {"other": total - sum(seconds.values())}
+
+
+def _memory_in_use(device: torch.device) -> int:
+    gc.collect()
+    if device.type != "cuda":
+        return psutil.Process().memory_info().rss
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
+
+
+def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    for result in results:
+        sizes, rates = zip(*((x["num_envs"], x["env_steps_per_second"]) for x in result["points"]), strict=True)
+        axes.plot(sizes, rates, marker="o", label=f"{result['backend']} on {result['device']}")
+    axes.set_xscale("log", base=2)
+    axes.set(xlabel="envs", ylabel="env steps per second", ylim=(0, None))
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(path, dpi=110, format="png")

@@ -1,0 +1,121 @@
+"""Finds the mistakes in a task that would make it slow on a GPU, or silently wrong. It needs no GPU itself."""
+
+import dataclasses
+import inspect
+import re
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from unilab.diagnostics.watch import Finding, WatchedSim, is_the_tasks
+from unilab.env.config import EnvCfg
+from unilab.env.task import Task
+from unilab.env.torch_env import TorchEnv
+from unilab.errors import ConfigError, NonFiniteError, UnilabError
+
+_NUM_ENVS = 23  # a prime that no other size is likely to equal
+_STEPS = 60
+_TOLERANCE = 0.05  # of a term's size, in the median env: a few may differ by when a contact begins
+
+
+def check(make_task: Callable[[], Task], cfg: EnvCfg, other_backends: list[str]) -> list[Finding]:
+    """Only the lines that run in the first steps and resets are seen. `other_backends` are compared with cpu."""
+    found: dict[tuple[str, int, str], Finding] = {}
+
+    class Sim(WatchedSim):
+        findings = found
+
+    class WatchedEnv(TorchEnv):
+        _sim_class = Sim
+
+    cfg = dataclasses.replace(cfg, num_envs=_NUM_ENVS, backend="cpu", device=None, graphs="off", compile=False)
+    task = make_task()
+    try:
+        with WatchedEnv(task, dataclasses.replace(cfg, on_divergence="raise")) as env:
+            _exercise(env)
+        found_later = _misshapen(env, TorchEnv(make_task(), dataclasses.replace(cfg, num_envs=2)))
+        for name in [] if found or found_later else other_backends:
+            other = dataclasses.replace(cfg, backend=name, device="cpu", graphs="on" if name == "mjwarp" else "off")
+            found_later += _disagreements(TorchEnv(make_task(), cfg), make_task(), other)
+    except Exception as error:  # the task's own code may raise anything
+        found_later = [_from_error(task, error)]
+    return sorted({*found.values(), *found_later})
+
+
+def _exercise(env: TorchEnv) -> None:
+    """Random play, with episodes that end in a few envs at a time. Following every line is slow, so not always."""
+    program, generator = env._program, torch.Generator().manual_seed(0)
+    for step in range(_STEPS):
+        env.sim.watching = step % 20 < 2 or step == _STEPS - 1
+        if step % 20 == 1:
+            program.head_start[step % 3 :: 3] = program.max_steps
+        env.step(_action(env, generator))
+
+
+def _action(env: TorchEnv, generator: torch.Generator) -> torch.Tensor:
+    return min(1.0, env.action_limit) * (2 * torch.rand(env.num_envs, env.num_actions, generator=generator) - 1)
+
+
+def _misshapen(env: TorchEnv, smaller: TorchEnv) -> list[Finding]:
+    layout, other = env._program.observations.layout, smaller._program.observations.layout
+    return [
+        Finding(*_locate(env.task, "observe", term), "wrong shape", f"the width of {term!r} grows with num_envs")
+        for group, widths in layout.items()
+        for term, width in widths.items()
+        if width != other[group][term]
+    ]
+
+
+def _disagreements(env: TorchEnv, task: Task, cfg: EnvCfg) -> list[Finding]:
+    """Single steps from the same state, so that chaos has no time to act."""
+    try:
+        other = TorchEnv(task, cfg)
+    except ConfigError as error:
+        return [Finding(*_locate(task, "build"), "backends disagree", str(error))]
+    generator, everyone = torch.Generator().manual_seed(0), torch.ones(env.num_envs, dtype=torch.bool)
+    findings = {}
+    for _ in range(3):
+        for name in ("qpos", "qvel"):
+            other.sim.write(name, getattr(env.sim, name), everyone)
+        action = _action(env, generator)
+        ours, theirs = _terms(env, action), _terms(other, action)
+        for (method, term), values in ours.items():
+            gap = float((values - theirs[method, term]).norm(dim=1).median())
+            if gap > 1e-4 + _TOLERANCE * float(values.norm(dim=1).mean()):
+                detail = f"after one step from the same state, {term!r} differs by {gap:.3g} on {cfg.backend} and cpu"
+                findings[term] = Finding(*_locate(task, method, term), "backends disagree", detail)
+    return list(findings.values())
+
+
+def _terms(env: TorchEnv, action: torch.Tensor) -> dict[tuple[str, str], torch.Tensor]:
+    final = env.step(action).info["final_obs"]
+    terms: dict[tuple[str, str], torch.Tensor] = {}
+    for group, widths in env._program.observations.layout.items():
+        columns = final[group][:, -sum(widths.values()) :].split(list(widths.values()), dim=1)
+        terms |= {("observe", term): values.flatten(1) for term, values in zip(widths, columns, strict=True)}
+    rewards = env.sim._call("rewards", env.task.rewards)
+    return terms | {("rewards", term): values.float()[:, None] for term, values in rewards.items()}
+
+
+def _from_error(task: Task, error: Exception) -> Finding:
+    message = str(error) if isinstance(error, UnilabError) else f"{type(error).__name__}: {error}"
+    kind = "wrong shape" if re.search("shape|size of tensor", message) else "error"
+    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_the_tasks(frame)]
+    if frames:
+        return Finding(frames[-1][0].f_code.co_filename, frames[-1][1], kind, message)
+    method, term = re.search(r"(\w+)\(\)", message), re.search(r"[Tt]erm '([^']*)'", message)
+    if not method and not isinstance(error, NonFiniteError) and isinstance(error, ConfigError):
+        raise error  # a setting or a file, and no line of the task's
+    return Finding(*_locate(task, method[1] if method else "build", term and term[1]), kind, message)
+
+
+def _locate(task: Task, method: str, term: Any = None) -> tuple[str, int]:
+    """The line that names `term` in a method, or else the method's last `return`, or its first line."""
+    function = getattr(type(task), method, type(task).build)
+    lines, first = inspect.getsourcelines(function)
+    for pattern in (rf"[\"']{re.escape(str(term))}[\"']", r"^\s*return\b", "def "):
+        if hits := [number for number, line in enumerate(lines, first) if re.search(pattern, line)]:
+            return function.__code__.co_filename, hits[-1]
+    return function.__code__.co_filename, first

@@ -1,0 +1,77 @@
+"""A dump: one env's last steps before a fault, with its model. docs/diagnostics.md gives the format."""
+
+import dataclasses
+import json
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any, Self
+
+import mujoco
+import numpy as np
+
+from unilab.backends.base import WRITABLE_FIELDS, model_field
+from unilab.env.scene import Scene, load_model
+from unilab.errors import ConfigError
+from unilab.files import replacing, require_version
+
+DUMP_VERSION = 1
+MAX_DUMP_BYTES = 2**31
+
+
+def save_dump(
+    path: Path, scene: Scene, fault: dict[str, Any], rows: dict[str, np.ndarray], params: dict[str, np.ndarray]
+) -> None:
+    header = {"version": DUMP_VERSION, "mujoco": mujoco.__version__, "sim_dt": scene.model.opt.timestep, "fault": fault}
+    files = {"header.json": json.dumps(header).encode(), **scene.files}
+    arrays: dict[str, Any] = {name: np.frombuffer(contents, np.uint8) for name, contents in files.items()}
+    arrays |= {f"rows/{name}": x for name, x in rows.items()} | {f"params/{name}": x for name, x in params.items()}
+    with replacing(path) as partial, partial.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+@dataclasses.dataclass
+class Dump:
+    model: mujoco.MjModel
+    """With the env's randomised values."""
+    fault: dict[str, Any]
+    """`env`, `step`, `source`, `term`, `backend`, and the `substeps` that follow each row."""
+    rows: dict[str, np.ndarray]
+    """`step`, `time`, `ctrl` and each writable field, as physics was handed them, oldest first."""
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        if not path.is_file():
+            raise ConfigError(f"The dump {path} does not exist. Name the .npz file that an error or a warning gave.")
+        try:
+            with zipfile.ZipFile(path) as archive:
+                if (size := sum(entry.file_size for entry in archive.infolist())) > MAX_DUMP_BYTES:
+                    raise ConfigError(f"{path} unpacks to {size:,} bytes, and a dump to at most 2 GiB. Name another.")
+            with np.load(path, allow_pickle=False) as arrays:
+                header = json.loads(arrays["header.json"].tobytes())
+                require_version(path, header, DUMP_VERSION)
+                return cls._from(header, dict(arrays))
+        except ConfigError:
+            raise
+        except (OSError, EOFError, LookupError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+            raise ConfigError(
+                f"{path} is damaged or is not a dump ({error}). Copy it again, or name another."
+            ) from None
+
+    @classmethod
+    def _from(cls, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
+        model = load_model(lambda name: arrays[name].tobytes(), header["mujoco"])
+        model.opt.timestep = header["sim_dt"]
+        for key in [key for key in arrays if key.startswith("params/")]:
+            name, values = key.removeprefix("params/"), arrays[key]
+            if isinstance(own := model_field(model, name), float):
+                setattr(model.opt, name.removeprefix("opt."), values.item())
+            else:  # what was not randomised keeps its precision
+                changed = np.flatnonzero(own.flat[: values.size].astype(np.float32) != values)
+                own.flat[changed] = values[changed]
+        rows, rest = {"step": arrays["rows/step"]}, mujoco.MjData(model)
+        for name in ("time", "ctrl", *WRITABLE_FIELDS):
+            nominal = getattr(rest, name)
+            shape = (len(rows["step"]), *np.shape(nominal))
+            rows[name] = arrays.get(f"rows/{name}", np.broadcast_to(nominal, shape)).reshape(shape)
+        return cls(model, header["fault"], rows)
