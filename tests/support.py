@@ -225,6 +225,14 @@ def cli(capsys, *args):
     return json.loads(output.out)
 
 
+def diagnose(capsys, *args):
+    """The exit status and the JSON of a command that may find a fault."""
+    status = main([*map(str, args), "--json"])
+    output = capsys.readouterr()
+    assert output.out, output.err
+    return status, json.loads(output.out)
+
+
 def cli_error(capsys, *args):
     status = main(list(map(str, args)))
     assert status != 0

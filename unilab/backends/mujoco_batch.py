@@ -211,6 +211,7 @@ class MujocoBackend(Backend):
 
     def _bare(self, nsteps: int) -> Callable[[Tensor], None]:
         batch = Batch(self.model, self.num_envs, self._batch.nthread, self._batch.persistent)
+        batch.step()  # so that its memory and its threads are warm
         batch.state[:] = self._batch.state
 
         def step(ctrl: Tensor) -> None:

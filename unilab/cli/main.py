@@ -101,7 +101,16 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 
 class _Stderr(logging.Handler):
+    """Says each thing once, although a sweep or a benchmark builds many envs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() in self._said:
+            return
+        self._said.add(record.getMessage())
         # Looked up each time, since the live bar swaps it to keep itself below other output.
         print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
 

@@ -39,6 +39,7 @@ def sweep(make_task: Callable[[], Task], configs: list[EnvCfg], seconds: float) 
     result |= {"first_start_seconds": time.perf_counter() - began, "points": []}
     with _faults_into(result), env:
         _exercise(env, max(_MIN_TRIAL_STEPS, round(_TRIAL_SECONDS / env.dt)))
+        _host_reads(env)  # its first use loads much of torch, which is not the env's memory
     result["compile_seconds"] = env.backend._compile_seconds
     device, baseline = env.sim.device, _memory_in_use(env.sim.device)
     for cfg in [] if "fault" in result else sorted(configs, key=lambda cfg: cfg.num_envs):
@@ -79,12 +80,7 @@ def _measure(task: Task, cfg: EnvCfg, seconds: float, baseline: int) -> dict[str
         usage = _peak_usage(env, min(20, 2 * steps))
         memory = max(0, _memory_in_use(env.sim.device) - baseline)
         ours, bare = zip(*(_round(env, steps) for _ in range(_ROUNDS)), strict=True)
-        reads: list[Tensor] = []
-        actions = _actions(env, 4)
-        with HostAccess(lambda kind, _, tensor: reads.append(tensor) if kind != "host copy" else None):
-            for action in actions:
-                env.step(action)
-        segments = _segment_seconds(env, min(steps, 20))
+        reads, segments = _host_reads(env), _segment_seconds(env, min(steps, 20))
     rate = steps * env.num_envs / statistics.median(ours)
     shares = [theirs / mine for mine, theirs in zip(ours, bare, strict=True) if theirs]
     return {
@@ -93,7 +89,7 @@ def _measure(task: Task, cfg: EnvCfg, seconds: float, baseline: int) -> dict[str
         "real_time_factor": rate * env.dt,
         "share_of_bare_engine": statistics.median(shares) if shares else None,
         "segment_seconds": segments,
-        "host_reads_per_step": sum(not env._on_host or x.device.type != "cpu" for x in reads) / len(actions),
+        "host_reads_per_step": reads,
         "usage": usage,
         "memory_bytes": memory,
         "start_seconds": start_seconds,
@@ -132,6 +128,15 @@ def _round(env: TorchEnv, steps: int) -> tuple[float, float | None]:
             controls.append(env._program.ctrl.clone())
 
     return _timed(env, play), bare and _timed(env, lambda: [bare(ctrl) for ctrl in controls])
+
+
+def _host_reads(env: TorchEnv) -> float:
+    """Per step, of tensors that are on a device or, for an engine that is not on the host, would be."""
+    actions, reads = _actions(env, 4), []
+    with HostAccess(lambda kind, _, tensor: reads.append(tensor) if kind != "host copy" else None):
+        for action in actions:
+            env.step(action)
+    return sum(not env._on_host or x.device.type != "cpu" for x in reads) / len(actions)
 
 
 def _peak_usage(env: TorchEnv, steps: int) -> dict[str, dict[str, float | None]]:

@@ -11,9 +11,10 @@ import torch
 
 from unilab.diagnostics.watch import Finding, WatchedSim, is_the_tasks
 from unilab.env.config import EnvCfg
+from unilab.env.scene import build_scene
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
-from unilab.errors import ConfigError, NonFiniteError, UnilabError
+from unilab.errors import ConfigError, UnilabError
 
 _NUM_ENVS = 23  # a prime that no other size is likely to equal
 _STEPS = 60
@@ -102,12 +103,14 @@ def _terms(env: TorchEnv, action: torch.Tensor) -> dict[tuple[str, str], torch.T
 def _from_error(task: Task, error: Exception) -> Finding:
     message = str(error) if isinstance(error, UnilabError) else f"{type(error).__name__}: {error}"
     kind = "wrong shape" if re.search("shape|size of tensor", message) else "error"
-    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_the_tasks(frame)]
-    if frames:
+    stack = list(traceback.walk_tb(error.__traceback__))
+    if isinstance(error, ConfigError) and any(frame.f_code is build_scene.__code__ for frame, _ in stack):
+        raise error  # a model or a setting, and no line of the task's
+    if frames := [(frame, line) for frame, line in stack if is_the_tasks(frame)]:
         return Finding(frames[-1][0].f_code.co_filename, frames[-1][1], kind, message)
     method, term = re.search(r"(\w+)\(\)", message), re.search(r"[Tt]erm '([^']*)'", message)
-    if not method and not isinstance(error, NonFiniteError) and isinstance(error, ConfigError):
-        raise error  # a setting or a file, and no line of the task's
+    if not method and isinstance(error, ConfigError):
+        raise error
     return Finding(*_locate(task, method[1] if method else "build", term and term[1]), kind, message)
 
 

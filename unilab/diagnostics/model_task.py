@@ -8,8 +8,6 @@ from unilab.env.sim import Sim
 from unilab.env.task import Task
 from unilab.tasks.robots import load_robot
 
-GENTLE = 0.1  # of the way from a control's resting value to the end of its range
-
 
 def at_rest(model: mujoco.MjModel) -> mujoco.MjData:
     """The first keyframe, or else the model's initial state."""
@@ -24,6 +22,12 @@ def control_reach(model: mujoco.MjModel) -> np.ndarray:
     return np.where(model.actuator_ctrllimited, np.diff(model.actuator_ctrlrange)[:, 0] / 2, 1.0)
 
 
+def gentle_reach(model: mujoco.MjModel) -> np.ndarray:
+    """A tenth of that for a servo. A fiftieth for a motor, since nothing holds its joint back."""
+    servos = np.repeat(model.actuator_biastype != mujoco.mjtBias.mjBIAS_NONE, model.actuator_ctrlnum)
+    return control_reach(model) * np.where(servos, 0.1, 0.02)
+
+
 class ModelTask(Task):
     """Each step is one physics step. Actions stir the controls about their resting values."""
 
@@ -36,7 +40,7 @@ class ModelTask(Task):
     def setup(self, sim: Sim) -> None:
         rest = at_rest(sim.model)
         self.start = {name: sim.tensor(getattr(rest, name)) for name in ("qpos", "qvel", "act")}
-        self.ctrl, self.reach = sim.tensor(rest.ctrl), sim.tensor(GENTLE * control_reach(sim.model))
+        self.ctrl, self.reach = sim.tensor(rest.ctrl), sim.tensor(gentle_reach(sim.model))
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
         return self.ctrl.addcmul(action, self.reach)

@@ -49,17 +49,18 @@ def replay(dump: Dump) -> tuple[dict[str, Any], list[dict[str, np.ndarray]]]:
     while fails and onset and moments[onset - 1].speed > _RUNAWAY:
         onset -= 1
     first: dict[str, Any] | None = None
-    if fault["source"] != "physics" and not (fails and moments[onset].step <= fault["step"]):
-        fails, what = False, f"{fault['source']} term {fault['term']!r}" if fault["term"] else fault["source"]
-        first = dict.fromkeys(("substep", "joint", "contact")) | {"step": fault["step"], "term": fault["term"]}
+    if fault.source != "physics" and not (fails and moments[onset].step <= fault.step):
+        fails, what = False, f"{fault.source} term {fault.term!r}" if fault.term else fault.source
+        first = dict.fromkeys(("substep", "joint", "contact")) | {"step": fault.step, "term": fault.term}
         first["cause"] = f"the {what} was not finite, although the physics was sound"
-        if fault["source"] == "ctrl" and (bad := np.argwhere(~np.isfinite(dump.rows["ctrl"]))).size:
+        if fault.source == "ctrl" and (bad := np.argwhere(~np.isfinite(dump.rows["ctrl"]))).size:
             first["joint"] = _driven(dump.model, bad[0, 1])
     elif fails:
         first = {key: getattr(moments[onset], key) for key in ("step", "substep", "joint", "contact", "cause")}
         first["term"] = None
     steps = dump.rows["step"].tolist()
-    return fault | {"recorded_steps": steps[:1] + steps[-1:], "c_engine_fails": fails, "first_wrong": first}, poses
+    found = {"recorded_steps": steps[:1] + steps[-1:], "c_engine_fails": fails, "first_wrong": first}
+    return vars(fault) | found, poses
 
 
 def _rerun(dump: Dump) -> Iterator[tuple[Moment, int]]:
@@ -73,7 +74,7 @@ def _rerun(dump: Dump) -> Iterator[tuple[Moment, int]]:
         data.time, data.ctrl[:] = dump.rows["time"][row], np.nan_to_num(data.ctrl, nan=0, posinf=0, neginf=0)
         substep, previous = substep if step == previous else 0, step
         yield _as_written(model, data, step, substep), row
-        for _ in range(dump.fault["substeps"]):
+        for _ in range(dump.fault.substeps):
             substep += 1
             try:
                 mujoco.mj_step(model, data)

@@ -11,7 +11,7 @@ from mujoco.batch import Batch, SimulationError
 
 from unilab.backends.base import MAX_STATE
 from unilab.backends.registry import create_backend
-from unilab.diagnostics.model_task import GENTLE, at_rest, control_reach
+from unilab.diagnostics.model_task import at_rest, control_reach, gentle_reach
 from unilab.errors import CapacityError
 
 MAX_DRIFT = {"metres": 0.02, "radians": 0.05}
@@ -37,8 +37,8 @@ class Judge:
         self.original, self._backend, self._device = original, backend, device
         self.period = original.opt.timestep * max(1, round(0.02 / original.opt.timestep))
         self._rest = at_rest(original)
-        self._gentle = [self._controls(DRIFT_SECONDS, GENTLE, seed) for seed in (0, 1)]
-        self._violent = self._controls(_STRESS_SECONDS, 1.0, seed=2)
+        self._gentle = [self._controls(DRIFT_SECONDS, gentle_reach(original), seed) for seed in (0, 1)]
+        self._violent = self._controls(_STRESS_SECONDS, control_reach(original), seed=2)
         self._references = [self._roll(original, controls) for controls in self._gentle]
         self._stressed = self._roll(original, self._violent)
         self.original_is_stable = all(x.peak_speed < MAX_STATE for x in (*self._references, self._stressed))
@@ -77,15 +77,18 @@ class Judge:
                 peaks = {name: max(peak, used[name]) for name, peak in peaks.items()}
         return pairs, peaks
 
-    def real_time_factor(self, model: mujoco.MjModel, rounds: int = 2, **options: Any) -> float:
-        """Simulated seconds per second over all envs, in the best round. Zero if it diverges or overflows there."""
+    def real_time_factor(self, model: mujoco.MjModel, seconds: float, **options: Any) -> float:
+        """Simulated seconds per second over all envs, in the best of the rounds that fit in `seconds`.
+
+        Zero if it diverges or overflows there.
+        """
         count = 4096 if self._device.type == "cuda" else 2 * _ROLLOUTS
         backend = create_backend(self._backend, model, count, self._device, **options)
-        controls = torch.tensor(self._gentle[0], dtype=torch.float32, device=backend.device).repeat(
-            1, count // _ROLLOUTS, 1
-        )
-        everyone, best = torch.ones_like(backend.diverged), np.inf
-        for _ in range(rounds):
+        waves = np.tile(self._gentle[0], (1, count // _ROLLOUTS, 1))
+        controls = torch.tensor(waves, dtype=torch.float32, device=backend.device)
+        everyone = torch.ones_like(backend.diverged)
+        rounds: list[float] = []
+        while len(rounds) < 2 or sum(rounds) < seconds:
             backend.reset(everyone)
             for name in ("qpos", "qvel", "act"):
                 start = torch.tensor(getattr(self._rest, name), dtype=torch.float32, device=backend.device)
@@ -98,18 +101,18 @@ class Judge:
                 return 0.0
             if (backend.diverged | backend.overflow).any():  # which also waits for the device
                 return 0.0
-            best = min(best, time.perf_counter() - began)
-        return float(count * len(controls) * self.period / best)
+            rounds.append(time.perf_counter() - began)
+        return float(count * len(controls) * self.period / min(rounds))
 
     def _substeps(self, model: mujoco.MjModel) -> int:
         return round(self.period / model.opt.timestep)
 
-    def _controls(self, seconds: float, share: float, seed: int) -> np.ndarray:
+    def _controls(self, seconds: float, reach: np.ndarray, seed: int) -> np.ndarray:
         """A sine wave of up to 3 Hz for each control. The first rollout holds still."""
         rng, shape = np.random.default_rng(seed), (_ROLLOUTS, self.original.nu)
         times = self.period * np.arange(max(1, round(seconds / self.period)))[:, None, None]
         waves = np.sin(2 * np.pi * rng.uniform(-3, 3, shape) * times) * (np.arange(_ROLLOUTS) > 0)[:, None]
-        return self._rest.ctrl + share * control_reach(self.original) * waves
+        return self._rest.ctrl + reach * waves
 
     def _roll(self, model: mujoco.MjModel, controls: np.ndarray) -> _Motion:
         batch, frames, peak = Batch(model, _ROLLOUTS, persistent=True), [], 0.0

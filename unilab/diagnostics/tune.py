@@ -20,6 +20,7 @@ from unilab.tasks.robots import load_robot
 log = logging.getLogger(__name__)
 
 _MARGIN = 0.8  # the search keeps to this share of the allowed drift, since other controls drift otherwise
+_QUICK_SECONDS, _CAREFUL_SECONDS = 0.5, 2.0  # of timing: in the search, and for the figure that is reported
 _WORTHWHILE = 1.03  # a smaller gain is lost in the noise of timing
 
 
@@ -75,7 +76,7 @@ class _Search:
         self.judge = Judge(compile_model(spec), backend, device)
         self.trials: list[_Trial] = []
         self.finalists: list[_Trial] = []
-        self.baseline = self.judge.real_time_factor(self.judge.original, rounds=5)
+        self.baseline = self.judge.real_time_factor(self.judge.original, _CAREFUL_SECONDS)
 
     def ranked(self) -> list[_Trial]:
         return sorted((x for x in self.trials if x.verdict == "safe"), key=lambda x: -(x.speed_up or 0))
@@ -98,7 +99,7 @@ class _Search:
             written = mujoco.MjSpec.from_string(text := spec.to_xml())
             written.modelfiledir = spec.modelfiledir
             model = written.compile()
-            self.baseline = self.judge.real_time_factor(self.judge.original, rounds=5)
+            self.baseline = self.judge.real_time_factor(self.judge.original, _CAREFUL_SECONDS)
             if (confirmed := self._judged(trial.changes, model, final=True)).verdict != "safe":
                 trial.verdict = f"{confirmed.verdict}, with fresh controls"
                 return None
@@ -117,7 +118,8 @@ class _Search:
     def _judged(self, changes: list[Change], model: mujoco.MjModel, final: bool = False) -> _Trial:
         drift = self.judge.drift(model, fresh_controls=final)
         options = {key: value for change in changes for key, value in change.options.items()}
-        rate = self.judge.is_stable(model) and self.judge.real_time_factor(model, 5 if final else 2, **options)
+        seconds = _CAREFUL_SECONDS if final else _QUICK_SECONDS
+        rate = self.judge.is_stable(model) and self.judge.real_time_factor(model, seconds, **options)
         if not rate:
             return _Trial(changes, "rejected: unstable", False, drift)
         close = all(drift[unit] <= limit * (1 if final else _MARGIN) for unit, limit in MAX_DRIFT.items())

@@ -5,12 +5,14 @@ import json
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import mujoco
 import numpy as np
+from pydantic import Field, TypeAdapter
 
 from unilab.backends.base import WRITABLE_FIELDS, model_field
+from unilab.env.config import Positive
 from unilab.env.scene import Scene, load_model
 from unilab.errors import ConfigError
 from unilab.files import replacing, require_version
@@ -19,11 +21,30 @@ DUMP_VERSION = 1
 MAX_DUMP_BYTES = 2**31
 
 
+@dataclasses.dataclass
+class Fault:
+    env: int
+    step: int
+    source: str
+    term: str | None
+    backend: str
+    substeps: Annotated[int, Field(ge=1, le=100_000)]
+    """That follow each row."""
+
+
+@dataclasses.dataclass
+class _Header:
+    version: int
+    mujoco: str
+    sim_dt: Positive
+    fault: Fault
+
+
 def save_dump(
-    path: Path, scene: Scene, fault: dict[str, Any], rows: dict[str, np.ndarray], params: dict[str, np.ndarray]
+    path: Path, scene: Scene, fault: Fault, rows: dict[str, np.ndarray], params: dict[str, np.ndarray]
 ) -> None:
-    header = {"version": DUMP_VERSION, "mujoco": mujoco.__version__, "sim_dt": scene.model.opt.timestep, "fault": fault}
-    files = {"header.json": json.dumps(header).encode(), **scene.files}
+    header = _Header(DUMP_VERSION, mujoco.__version__, scene.model.opt.timestep, fault)
+    files = {"header.json": TypeAdapter(_Header).dump_json(header), **scene.files}
     arrays: dict[str, Any] = {name: np.frombuffer(contents, np.uint8) for name, contents in files.items()}
     arrays |= {f"rows/{name}": x for name, x in rows.items()} | {f"params/{name}": x for name, x in params.items()}
     with replacing(path) as partial, partial.open("wb") as file:
@@ -34,8 +55,7 @@ def save_dump(
 class Dump:
     model: mujoco.MjModel
     """With the env's randomised values."""
-    fault: dict[str, Any]
-    """`env`, `step`, `source`, `term`, `backend`, and the `substeps` that follow each row."""
+    fault: Fault
     rows: dict[str, np.ndarray]
     """`step`, `time`, `ctrl` and each writable field, as physics was handed them, oldest first."""
 
@@ -50,18 +70,17 @@ class Dump:
             with np.load(path, allow_pickle=False) as arrays:
                 header = json.loads(arrays["header.json"].tobytes())
                 require_version(path, header, DUMP_VERSION)
-                return cls._from(header, dict(arrays))
+                return cls._from(TypeAdapter(_Header).validate_python(header), dict(arrays))
         except ConfigError:
             raise
         except (OSError, EOFError, LookupError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-            raise ConfigError(
-                f"{path} is damaged or is not a dump ({error}). Copy it again, or name another."
-            ) from None
+            cause = str(error).partition("\n")[0]
+            raise ConfigError(f"{path} is damaged or is not a dump ({cause}). Copy it again.") from None
 
     @classmethod
-    def _from(cls, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Self:
-        model = load_model(lambda name: arrays[name].tobytes(), header["mujoco"])
-        model.opt.timestep = header["sim_dt"]
+    def _from(cls, header: _Header, arrays: dict[str, np.ndarray]) -> Self:
+        model = load_model(lambda name: arrays[name].tobytes(), header.mujoco)
+        model.opt.timestep = header.sim_dt
         for key in [key for key in arrays if key.startswith("params/")]:
             name, values = key.removeprefix("params/"), arrays[key]
             if isinstance(own := model_field(model, name), float):
@@ -74,4 +93,4 @@ class Dump:
             nominal = getattr(rest, name)
             shape = (len(rows["step"]), *np.shape(nominal))
             rows[name] = arrays.get(f"rows/{name}", np.broadcast_to(nominal, shape)).reshape(shape)
-        return cls(model, header["fault"], rows)
+        return cls(model, header.fault, rows)

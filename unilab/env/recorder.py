@@ -14,7 +14,7 @@ from torch import Tensor
 from unilab.backends.base import MAX_STATE, masked_copy_, require_memory
 from unilab.env.config import EnvCfg
 from unilab.env.delivery import HostCopy
-from unilab.env.dump import save_dump
+from unilab.env.dump import Fault, save_dump
 from unilab.env.randomization import Randomizer
 from unilab.env.scene import Scene
 from unilab.env.sim import Sim
@@ -36,7 +36,7 @@ class Recorder:
     def __init__(self, sim: Sim, scene: Scene, cfg: EnvCfg, randomizer: Randomizer, calls_per_step: int) -> None:
         assert cfg.decimation is not None
         self._sim, self._scene, self._params = sim, scene, randomizer.fields
-        self._about = {"backend": cfg.backend, "substeps": cfg.decimation // calls_per_step}
+        self._backend_name, self._substeps = cfg.backend, cfg.decimation // calls_per_step
         self.folder = Path(cfg.dump_dir).expanduser() if cfg.dump_dir else None
         self.enabled = cfg.recorder_steps > 0
         self._slots = cfg.recorder_steps * calls_per_step + 1  # a frozen env goes on writing to the spare one
@@ -104,7 +104,7 @@ class Recorder:
         sizes = [2, self._slots * self._ring.shape[1], self._last_written.shape[1]]
         sizes += [self._sim.param(name).numel() // self._sim.num_envs for name in self._params]
         cursor, ring, written, *params = np.split(self._copy.array.copy(), np.cumsum(sizes)[:-1])
-        fault = {"env": env, "step": step, "source": source, "term": term, **self._about}
+        fault = Fault(env, step, source, term, self._backend_name, self._substeps)
         rows = self._rows(int(cursor.view(np.int64)[0]), ring.reshape(self._slots, -1), written)
         try:
             self.folder = self.folder or Path(tempfile.mkdtemp(prefix="unilab-dumps-"))

@@ -61,7 +61,7 @@ class Tape(TorchDispatchMode):
             storage = tensor.untyped_storage()
             if (key := (storage.data_ptr(), tensor.dtype)) not in self._memory:
                 block = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
-                with self._graph.inserting_after():  # first
+                with self._graph.inserting_before():  # first
                     self._memory[key] = self._graph.placeholder(f"memory{len(self._memory)}"), block
             node, block = self._memory[key]
             if tensor.is_contiguous() and tensor.numel() == block.numel():

@@ -1,0 +1,50 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, cli, cli_error, diagnose, menagerie
+from unilab.tasks.registry import presets
+
+PLANTED = Path(__file__).with_name("planted.py")
+ROBOTS = {"go1": "unitree_go1", "g1": "unitree_g1", "cassie": "agility_cassie", "lift": "franka_emika_panda"}
+
+
+def marks():
+    for number, line in enumerate(PLANTED.read_text().splitlines(), 1):
+        if match := re.match(r"class (\w+)", line):
+            name = match[1]
+        if match := re.search(r"  # finds: (.*)", line):
+            yield pytest.param(name, number, match[1], id=name)
+
+
+@pytest.mark.parametrize(("name", "line", "kind"), list(marks()))
+def test_a_planted_fault_is_found_at_its_line(name, line, kind, capsys):
+    if kind == "backends disagree":
+        pytest.importorskip("mujoco_warp")
+    status, result = diagnose(capsys, "check", f"task={PLANTED}:{name}")
+    assert status == 1
+    assert [(Path(x["file"]), x["line"], x["kind"]) for x in result["findings"]] == [(PLANTED, line, kind)]
+
+
+def test_people_get_the_line_and_the_fix(capsys):
+    from unilab.cli.main import main
+
+    assert main(["check", f"task={PLANTED}:BooleanIndex"]) == 1
+    assert re.search(r"planted.py:\d+: data-dep.*\n +self.goal\[mask\].*\n.*torch.where", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "task", [*presets(), f"{ROOT}/examples/reacher.py:Reacher", f"{ROOT}/examples/motor.py:MotorReacher"]
+)
+@pytest.mark.parametrize("other", ["cpu", pytest.param("mjwarp", marks=pytest.mark.slow)])
+def test_nothing_is_found_in_a_shipped_task(task, other, capsys):
+    if robot := ROBOTS.get(task.partition("_")[0]):
+        menagerie(robot)
+    assert cli(capsys, "check", f"task={task}", f"backend={other}")["findings"] == []
+
+
+def test_a_mistake_in_the_command_is_no_finding(capsys):
+    assert "task=NAME" in cli_error(capsys, "check")
+    assert "Did you mean 'cartpole'" in cli_error(capsys, "check", "task=cartpoel")
+    assert "dog.xml does not exist" in cli_error(capsys, "check", "task=velocity", "task.robot=dog.xml")
