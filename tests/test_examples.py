@@ -32,5 +32,5 @@ def test_the_python_in_the_docs_runs(page, capsys):
 
 
 def test_the_benchmark_runs():
-    result = python(ROOT / "benchmarks/throughput.py", "--num-envs=8", "--steps=3", "--rounds=1")
-    assert re.search(r"cartpole on cpu .* ratio \d", result.stdout), result.stderr
+    result = python(ROOT / "benchmarks/compare.py", "cartpole", "--rehearse", "--rounds=1")
+    assert re.search(r"env .* [\d.]+ of bare", result.stdout), result.stderr

@@ -3,16 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
 
 import mujoco
-import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
 from unilab.errors import ConfigError
+from unilab.models import model_field
 
 MAX_STATE = 1e6
 """A position or velocity this large has diverged, even though it is finite."""
@@ -145,38 +142,7 @@ class Backend(ABC):
         return {}
 
 
-def model_field(model: mujoco.MjModel, name: str) -> Any:
-    """`model.body_mass` for "body_mass", `model.opt.gravity` for "opt.gravity"."""
-    return reduce(getattr, name.split("."), model)
-
-
 def masked_copy_(target: Tensor, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
     """`target[mask, columns] = values[mask]`, without the host read that boolean indexing makes."""
     target = target if columns == slice(None) else target[:, columns]
     torch.where(mask.view(-1, *[1] * (target.ndim - 1)), values, target, out=target)
-
-
-def can_collide(model: mujoco.MjModel) -> np.ndarray:
-    """A symmetric bool (ngeom, ngeom) matrix of the geoms that `contype` and `conaffinity` pair up."""
-    affine = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
-    weld = model.body_weldid[model.geom_bodyid]
-    pairs: np.ndarray = (affine | affine.T) & (weld[:, None] != weld)
-    return pairs
-
-
-def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-
-
-def require_memory(
-    count: int, bytes_each: float, device: torch.device, or_lower: str = "", setting: str = "num_envs"
-) -> None:
-    """Refuse `count` envs, or whatever else `setting` counts, if they cannot fit. Call it before allocating them."""
-    free = free_memory(device)
-    if count * bytes_each > free:
-        most = int(free // bytes_each)
-        ways = [f"{setting} to {most} or fewer"] * (most > 0 or not or_lower) + [or_lower] * bool(or_lower)
-        raise ConfigError(
-            f"{setting}={count} needs about {count * bytes_each / 2**30:,.1f} GiB of memory on {device}, and "
-            f"{free / 2**30:,.1f} GiB is free. Lower {', or lower '.join(ways)}."
-        )

@@ -15,20 +15,13 @@ import warp as wp
 from torch import Tensor
 
 from unilab.backends import mjwarp_kernels as kernels
-from unilab.backends.base import (
-    DYNAMIC_FIELDS,
-    FORCE_FIELDS,
-    STATE_FIELDS,
-    Backend,
-    Capabilities,
-    masked_copy_,
-    model_field,
-    require_memory,
-)
+from unilab.backends.base import DYNAMIC_FIELDS, FORCE_FIELDS, STATE_FIELDS, Backend, Capabilities, masked_copy_
 from unilab.backends.mjwarp_camera import WarpCamera
 from unilab.backends.mjwarp_limits import bytes_per_world, needs_full_refresh, room_for, upload_model
 from unilab.backends.mjwarp_progress import CompileProgress
 from unilab.errors import NonFiniteError
+from unilab.memory import require_memory
+from unilab.models import model_field
 
 # Beyond the fields that tasks see, one step hands these to the next.
 _CARRIED = (

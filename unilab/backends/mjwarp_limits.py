@@ -8,8 +8,8 @@ import mujoco_warp as mjw
 import numpy as np
 import warp as wp
 
-from unilab.backends.base import can_collide
 from unilab.errors import ConfigError
+from unilab.models import can_collide
 
 _GEOM, _SENSOR = mujoco.mjtGeom, mujoco.mjtSensor
 _KINEMATIC_SENSORS = [

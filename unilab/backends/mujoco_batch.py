@@ -10,22 +10,14 @@ import torch
 from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 from torch import Tensor
 
-from unilab.backends.base import (
-    FORCE_FIELDS,
-    MAX_STATE,
-    STATE_FIELDS,
-    Backend,
-    Capabilities,
-    masked_copy_,
-    require_memory,
-)
+from unilab.backends.base import FORCE_FIELDS, MAX_STATE, STATE_FIELDS, Backend, Capabilities, masked_copy_
 from unilab.backends.host_cameras import HostCameras
 from unilab.errors import CapacityError, UnilabError
+from unilab.memory import require_memory
+from unilab.models import BLOW_UPS
 
 _NONE, _VEL = int(mujoco.mjtStage.mjSTAGE_NONE), int(mujoco.mjtStage.mjSTAGE_VEL)
 _WARNING = mujoco.mjtWarning
-# On a huge control the engine would carry on with all of that env's motors off.
-_BLOW_UPS = [int(getattr(_WARNING, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC", "CTRL")]
 _OVERFLOWS = [int(_WARNING.mjWARN_CONTACTFULL), int(_WARNING.mjWARN_CNSTRFULL)]
 _STATE_OUTSIDE_ROWS = mujoco.mjtEnableBit.mjENBL_SLEEP | mujoco.mjtEnableBit.mjENBL_IPC
 _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver statistics
@@ -86,14 +78,14 @@ class MujocoBackend(Backend):
         self._batch = Batch(model, num_envs, num_threads or usable_cores(), persistent)
         # An MjData that envs share could not give forces later, so they are kept from the start.
         forces = [name for name in (*FORCE_FIELDS, "sensordata") if name != "cfrc_ext"]
-        self._fields = {name: _Mirror.of(self._batch.bind(name)) for name in forces}
+        self._fields = {name: _Mirror.of(self._batch.bind(name)) for name in ("qpos", "qvel", *forces)}
         self._params: dict[str, _Mirror] = {}
         self._state_writes, self._param_writes = _Writes(num_envs), _Writes(num_envs)
         self._cameras: HostCameras | None = None
         self._stage = _NONE  # no refresh until a derived field is in use
         self._stale = np.ones(num_envs, bool)
         self._refreshed_sensors = np.repeat(model.sensor_needstage <= _VEL, model.sensor_dim)
-        self._ctrl, self._qpos, self._qvel = (self._batch.bind(name) for name in ("ctrl", "qpos", "qvel"))
+        self._ctrl = self._batch.bind("ctrl")
         self._diverged, self._overflow = self.diverged.numpy(), self.overflow.numpy()
 
     def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
@@ -106,25 +98,30 @@ class MujocoBackend(Backend):
             if "memory" in str(error):
                 raise CapacityError(f"{self.explain_overflow(())} {error}") from None
             raise UnilabError(str(error)) from None
-        self._contain_faults()
+        self._update_mirrors()
+        # Whole-batch tests on the mirrors are several times faster than the per-env ones, and nearly always pass.
+        sizes = [np.abs(self._fields[name].array).max(initial=0) for name in ("qpos", "qvel")]
+        if self._batch.warning.any() or not np.max(sizes) < MAX_STATE:
+            self._contain_faults()
         self._stale[:] = self._stage == _NONE
-        for engine, array, _ in self._fields.values():
-            array[:] = engine
         if "cfrc_ext" in self._fields:
             self._batch.forward()
             self._fields["cfrc_ext"].array[:] = self._fields["cfrc_ext"].engine
 
+    def _update_mirrors(self) -> None:
+        with np.errstate(over="ignore"):  # of a state that has blown up
+            for engine, array, _ in self._fields.values():
+                array[:] = engine
+
     def _contain_faults(self) -> None:
-        # Whole-batch tests first: they are several times faster than the per-env ones, and nearly always pass.
         counts = self._batch.warning[:, :, 1]
-        if not counts.any() and all(np.abs(x).max(initial=0) < MAX_STATE for x in (self._qpos, self._qvel)):
-            return
-        in_range = (np.abs(np.hstack([self._qpos, self._qvel])) < MAX_STATE).all(axis=1)
-        blown = counts[:, _BLOW_UPS].any(axis=1) | ~in_range
+        in_range = (np.abs(np.hstack([self._batch.qpos, self._batch.qvel])) < MAX_STATE).all(axis=1)
+        blown = counts[:, BLOW_UPS].any(axis=1) | ~in_range
         self._diverged |= blown
         self._overflow |= counts[:, _OVERFLOWS].any(axis=1)
         self._batch.warning[:] = 0
         self._batch.reset(blown, stage=self._stage)
+        self._update_mirrors()
 
     def _flush(self) -> None:
         for writes in (self._state_writes, self._param_writes):
@@ -203,8 +200,7 @@ class MujocoBackend(Backend):
                 self._params[name].engine[:] = value.numpy()
         if self._stage != _NONE:
             self._batch.forward(stage=_VEL)
-        for engine, array, _ in self._fields.values():
-            array[:] = engine
+        self._update_mirrors()
         for key, value in state.items():
             if (name := key.removeprefix("field/")) != key:
                 (self._fields[name].tensor if name in self._fields else self.field(name)).copy_(value)

@@ -27,17 +27,7 @@ from unilab.tasks.registry import CONFIG_DIR, merged, task_names
 T = TypeVar("T")
 
 _GROUPS = ("task", "backend", "algo")
-_TEXT = (
-    "run_dir",
-    "resume",
-    "wandb",
-    "video",
-    "camera",
-    "host",
-    "out",
-    "model",
-    "plot",
-)  # names and paths, taken as typed
+_TAKEN_AS_TYPED = ("run_dir", "resume", "wandb", "video", "camera", "host", "out", "model", "plot")
 MAX_SWEEP = 1000
 
 
@@ -161,7 +151,7 @@ def read_settings(words: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]
         text = value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
         if key in _GROUPS:
             names[key] = text
-        elif key in _TEXT and value != "null":
+        elif key in _TAKEN_AS_TYPED and value != "null":
             if not text:  # as when a shell variable is unset
                 raise ConfigError(f"{key}= has no value. Give it one, or leave it out.")
             texts[key] = text

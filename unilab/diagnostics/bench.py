@@ -18,12 +18,12 @@ import psutil
 import torch
 from torch import Tensor
 
-from unilab.backends.base import free_memory
 from unilab.env.config import EnvCfg
 from unilab.env.host_access import HostAccess
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import CapacityError, DivergenceError, NonFiniteError
+from unilab.memory import free_memory
 
 _ROUNDS = 5
 _TRIAL_SECONDS = 1.0  # of simulated time, before any timing: an unstable model shows itself in this

@@ -10,6 +10,7 @@ import numpy as np
 
 from unilab.backends.base import MAX_STATE
 from unilab.env.dump import Dump
+from unilab.models import BLOW_UPS, geom_label
 
 _RUNAWAY = 100.0  # m/s or rad/s: a blow-up starts where speeds pass this and never come back
 _FORCES = {
@@ -19,7 +20,6 @@ _FORCES = {
     "qfrc_bias": "its own speed",
     "qfrc_constraint": "a constraint",
 }
-_BLOW_UPS = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC", "CTRL")]
 
 
 @dataclass
@@ -87,7 +87,7 @@ def _as_written(model: mujoco.MjModel, data: mujoco.MjData, step: int, substep: 
     moment = Moment(step, substep, data.qpos.copy(), _size(data.qvel).max(initial=0), False, "")
     for name in ("qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos"):
         values = getattr(data, name).ravel()
-        moment.failed = _size(values).max(initial=0) >= MAX_STATE
+        moment.failed = bool(_size(values).max(initial=0) >= MAX_STATE)
         if moment.failed or (name == "qvel" and values.size):
             index = int(_size(values).argmax())
             moment.cause = (
@@ -101,7 +101,7 @@ def _as_written(model: mujoco.MjModel, data: mujoco.MjData, step: int, substep: 
 
 def _as_stepped(model: mujoco.MjModel, data: mujoco.MjData, step: int, substep: int) -> Moment:
     speeds = _size(data.qvel)
-    failed = data.warning.number[_BLOW_UPS].any() or _size(np.r_[data.qpos, data.qvel]).max(initial=0) >= MAX_STATE
+    failed = data.warning.number[BLOW_UPS].any() or _size(np.r_[data.qpos, data.qvel]).max(initial=0) >= MAX_STATE
     dof = int(speeds.argmax())
     force = max(_FORCES, key=lambda name: _size(getattr(data, name))[dof])
     cause = f"its speed reached {data.qvel[dof]:.3g}, with {_FORCES[force]} as the largest force on it"
@@ -114,10 +114,6 @@ def _as_stepped(model: mujoco.MjModel, data: mujoco.MjData, step: int, substep: 
             geoms = data.contact[data.efc_id[row]].geom
             moment.contact = [geom_label(model, geom) for geom in geoms if geom >= 0]
     return moment
-
-
-def geom_label(model: mujoco.MjModel, geom: int) -> str:
-    return str(model.geom(geom).name or f"geom {geom} of {model.body(model.geom_bodyid[geom]).name or 'a body'}")
 
 
 def _owner(model: mujoco.MjModel, field: str, index: int) -> str | None:

@@ -7,12 +7,10 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from unilab.backends.base import can_collide
 from unilab.backends.registry import choose_backend
 from unilab.diagnostics.model_task import at_rest
-from unilab.diagnostics.replay import geom_label
 from unilab.errors import ConfigError
-from unilab.tasks.ground import colliders
+from unilab.models import can_collide, colliders, geom_label
 
 COSTLY_HULL = 64  # vertices
 _STAGES = {

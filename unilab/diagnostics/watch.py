@@ -46,6 +46,8 @@ class Finding:
 
 def is_the_tasks(frame: FrameType) -> bool:
     module = frame.f_globals.get("__name__", "")
+    if frame.f_code.co_filename == "<string>":  # what a dataclass or a named tuple generated
+        return False
     return module.partition(".")[0] not in _LIBRARIES and not module.startswith(_OURS)
 
 

@@ -11,11 +11,12 @@ import mujoco
 import numpy as np
 from pydantic import Field, TypeAdapter
 
-from unilab.backends.base import WRITABLE_FIELDS, model_field
+from unilab.backends.base import WRITABLE_FIELDS
 from unilab.env.config import Positive
 from unilab.env.scene import Scene, load_model
 from unilab.errors import ConfigError
 from unilab.files import replacing, require_version
+from unilab.models import model_field
 
 DUMP_VERSION = 1
 MAX_DUMP_BYTES = 2**31

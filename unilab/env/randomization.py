@@ -10,12 +10,13 @@ import torch
 from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
-from unilab.backends.base import Backend, model_field
+from unilab.backends.base import Backend
 from unilab.env.config import EnvCfg, Randomize
 from unilab.env.draws import rank_seed
 from unilab.env.randomization_terms import Term, resolve
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError
+from unilab.models import model_field
 
 Values = dict[str, Tensor]  # field: (batch, size), flattened
 Uniform = Callable[[float, float, tuple[int, int]], Tensor]

@@ -11,10 +11,10 @@ import torch
 from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
-from unilab.backends.base import can_collide, model_field
 from unilab.env.config import Randomize
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError, suggest
+from unilab.models import can_collide, model_field
 
 _KINDS = {kind: kind for kind in ("body", "geom", "site", "actuator", "tendon", "pair", "light")} | {
     "jnt": "joint",

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unilab.backends.base import MAX_STATE, masked_copy_, require_memory
+from unilab.backends.base import MAX_STATE, masked_copy_
 from unilab.env.config import EnvCfg
 from unilab.env.delivery import HostCopy
 from unilab.env.dump import Fault, save_dump
 from unilab.env.randomization import Randomizer
 from unilab.env.scene import Scene
 from unilab.env.sim import Sim
+from unilab.memory import require_memory
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,10 @@ import torch
 from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
-from unilab.backends.base import FIELDS, WRITABLE_FIELDS, Backend, require_memory
+from unilab.backends.base import FIELDS, WRITABLE_FIELDS, Backend
 from unilab.env.draws import Draws
 from unilab.errors import ConfigError, suggest
+from unilab.memory import require_memory
 
 T = TypeVar("T")
 Shape = int | Sequence[int]
@@ -188,7 +189,8 @@ class Sim:
             if name not in ("qpos", "qvel", "qfrc_applied"):
                 raise ConfigError(f"{name!r} has no part for joint {joint!r}. Only qpos, qvel and qfrc_applied do.")
             columns = self._joint_columns(joint)[name != "qpos"]
-        shape = getattr(self, name).shape if joint is None else self.joint(joint)[name != "qpos"].shape
+        field = getattr(self, name)  # which declares it, to the flight recorder too
+        shape = field.shape if joint is None else self.joint(joint)[name != "qpos"].shape
         require_mask(mask, self.num_envs)
         if not isinstance(values, Tensor):
             values = torch.full((), values, dtype=torch.float32, device=self.device)

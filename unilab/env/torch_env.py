@@ -50,9 +50,10 @@ class TorchEnv:
         cfg: The settings in force: `auto`, and each None that the task or the model fills in, are resolved.
         device: Where actions and outputs live. The task runs on `sim.device`.
         dt: Seconds per action.
+        action_limit: Actions mean something up to this far from zero.
     """
 
-    _sim_class = Sim
+    _sim_class = Sim  # `unilab check` puts a watchful one in its place
 
     def __init__(self, task: Task, cfg: EnvCfg | None = None, *, model: mujoco.MjModel | None = None) -> None:
         """`model` stands in for the one that `task.build()` would give, as when a saved run is loaded."""
@@ -91,9 +92,8 @@ class TorchEnv:
             obstacle = "mjwarp_validate_tensor_finite=True" if self._strict else "graphs=off"
             raise ConfigError(f"compile=true cannot be combined with {obstacle}, which runs eagerly. Drop either.")
         self._draws = Draws(cfg.seed, backend.device)
-        self.sim = self._sim_class(
-            backend, self.dt, self._draws, task.reward_weights, self._on_host and not cfg.compile
-        )
+        may_branch = self._on_host and not cfg.compile
+        self.sim = self._sim_class(backend, self.dt, self._draws, task.reward_weights, may_branch)
         self._randomizer = Randomizer(cfg, self.sim, backend)
         task.setup(self.sim)
         self.num_actions = task.num_actions = getattr(task, "num_actions", self.sim.model.nu)
@@ -101,6 +101,8 @@ class TorchEnv:
         calls_per_step = self.decimation if hasattr(task, "control") else 1
         self._recorder = Recorder(self.sim, self._scene, cfg, self._randomizer, calls_per_step)
         self._program = Program(task, self.sim, backend, cfg, self._recorder, self._strict)
+        if self._on_host and self.device.type == "cuda":  # the one copy down is faster into pinned memory
+            self._program.action.data = self._program.action.pin_memory()
         self._monitor = Monitor(self._program.latch, self._recorder, backend, cfg)
         self._graphs = Graphs(backend.device, required=cfg.graphs == "on", compiled=cfg.compile)
 
@@ -166,10 +168,13 @@ class TorchEnv:
             self._step_physics(self.decimation, run, rehearsal)
         self.backend.render()
         run(program.score)
-        if self.sim._may_branch and not (rehearsal or self.sim._written or program.ended.any()):
-            program.observations.keep_final()  # on the host a branch is free
+        if not self.sim._may_branch or rehearsal or program.ended.any():
+            self._start_episodes(run)
+        elif self.sim._written:  # on the host a branch is free
+            self._refresh()
+        else:
+            program.observations.keep_final()
             return
-        self._start_episodes(run)
         run(program.observe)
 
     def _step_physics(self, nsteps: int, run: Runner, rehearsal: bool) -> None:

@@ -13,14 +13,14 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from unilab.backends.base import require_memory
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
 from unilab.learning.acting import ReplayedActing
 from unilab.learning.config import AlgoCfg, PpoCfg, SacCfg
 from unilab.learning.networks import network_settings, observation_groups
 from unilab.learning.ranks import Ranks
-from unilab.learning.replay import load_replay, save_replay
+from unilab.learning.replay_buffer import load_replay, save_replay
+from unilab.memory import require_memory
 
 
 class Learner(ABC):

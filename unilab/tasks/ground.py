@@ -10,6 +10,7 @@ from mujoco.batch import Batch
 from torch import Tensor
 
 from unilab.env.sim import Sim
+from unilab.models import colliders
 
 FLOOR = "unilab_floor"
 EVERYTHING = 2**31 - 1  # as a collision mask
@@ -26,6 +27,7 @@ def add_ground(spec: mujoco.MjSpec, **attributes: Any) -> mujoco.MjsGeom:
 
 
 def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
+    """An endless, chequered plane at height zero."""
     spec.add_texture(
         name=FLOOR,
         type=mujoco.mjtTexture.mjTEXTURE_2D,
@@ -45,13 +47,6 @@ def ignore_default_pose(element: Any) -> Any:
     """Make a new geom's or site's `pos` and `quat` count, over an `euler` or `fromto` in the model's <default>."""
     element.alt.type, element.fromto = mujoco.mjtOrientation.mjORIENTATION_QUAT, [np.nan] * 6
     return element
-
-
-def colliders(model: mujoco.MjModel) -> np.ndarray:
-    """A mask of the geoms that can collide, by `contype` and `conaffinity` or in a <pair>."""
-    collides: np.ndarray = (model.geom_contype | model.geom_conaffinity) != 0
-    collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
-    return collides
 
 
 def ground_geoms(model: mujoco.MjModel) -> np.ndarray:

@@ -10,8 +10,7 @@ from torch import Tensor
 from unilab.env.config import Count, Positive, Range
 from unilab.env.sim import Sim
 from unilab.env.task import Task
-from unilab.tasks.ground import add_floor
-from unilab.tasks.robots import load_robot
+from unilab.tasks.parts import add_floor, load_robot
 
 ARM = 7  # joints; they come first in qpos, qvel and ctrl
 READY = (0.0, 0.15, 0.0, -2.25, 0.0, 2.4, 0.785, 0.04, 0.04)  # the open gripper points down, over the square

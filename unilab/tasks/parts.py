@@ -5,8 +5,11 @@ import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim
+from unilab.tasks.ground import HeightMap, add_floor
+from unilab.tasks.robots import load_robot
+from unilab.tasks.terrain import Curriculum, Terrain
 
-__all__ = ["enable_contact_forces", "noisy", "push"]
+__all__ = ["Curriculum", "HeightMap", "Terrain", "add_floor", "enable_contact_forces", "load_robot", "noisy", "push"]
 
 
 def enable_contact_forces(spec: mujoco.MjSpec) -> mujoco.MjSpec:

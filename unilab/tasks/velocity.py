@@ -12,11 +12,9 @@ from torch import Tensor
 
 from unilab.env.config import Positive, Range
 from unilab.env.sim import Sim
-from unilab.tasks.ground import HeightMap
 from unilab.tasks.legged.anatomy import equality_rows
 from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask
-from unilab.tasks.parts import noisy, push
-from unilab.tasks.terrain import Curriculum
+from unilab.tasks.parts import Curriculum, HeightMap, noisy, push
 
 log = logging.getLogger(__name__)
 

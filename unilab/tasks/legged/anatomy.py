@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError, suggest
-from unilab.tasks.ground import colliders
+from unilab.models import colliders
 
 _JOINT, _GEOM, _TRANSMISSION = mujoco.mjtJoint, mujoco.mjtGeom, mujoco.mjtTrn
 
