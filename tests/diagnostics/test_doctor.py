@@ -1,7 +1,6 @@
 """Each broken installation is a folder of stand-ins, ahead of the real packages on the path."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -57,7 +56,7 @@ def test_mismatched_engines_are_named(examine):
 def run(*words, **modules):
     for name, source in modules.items():
         Path(f"{name}.py").write_text(source)
-    result = python("-P", "-m", "unilab", "doctor", "--json", *words, PYTHONPATH=os.getcwd())
+    result = python("-P", "-m", "unilab", "doctor", "--json", *words, PYTHONPATH=str(Path.cwd()))
     assert "Traceback" not in result.stderr
     return result.returncode, {x["name"]: x for x in json.loads(result.stdout)["findings"]}
 

@@ -1,47 +1,22 @@
 """What only a GPU can show. A rehearsal on the CPU runs the same lines, and skips only the profiler's verdicts."""
 
 import contextlib
-from collections import Counter
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
 
 import unilab
+from benchmarks.waits import count
 from support import Busy, assert_same, build, cli, random_actions, rollout
 
 pytestmark = pytest.mark.cuda
 
-WAITS = (
-    "cudaStreamSynchronize",
-    "cudaDeviceSynchronize",
-    "cudaEventSynchronize",
-    "cudaMemcpy",
-    "cuStreamSynchronize",
-    "cuCtxSynchronize",
-)
-
 
 def profiled(call, actions):
-    """The waits, and the copies down and up, in one call per action."""
-    on_gpu = actions.is_cuda
-    with (
-        profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler,
-        record_function("calls"),
-    ):
-        for action in actions:
-            call(action)
-    events = profiler.events()
-    span = next(e.time_range for e in events if e.name == "calls" and e.device_type == torch.autograd.DeviceType.CPU)
-    # The profiler itself synchronises as it stops, outside the span.
-    waits = sum(event.name in WAITS and span.start <= event.time_range.start <= span.end for event in events)
-    names = Counter(event.name for event in events)
-    if not on_gpu:
+    counts = count(call, actions)
+    if not actions.is_cuda:
         pytest.skip("the profiler's counts need a GPU")
-    down, up, pageable = (
-        sum(n for name, n in names.items() if part in name) for part in ("DtoH", "HtoD", "Device -> Pageable")
-    )
-    return {"waits": waits, "down": down, "up": up, "blocking_down": pageable}
+    return counts
 
 
 @pytest.mark.parametrize("task", ["cartpole", "support:Busy", "velocity"])
