@@ -155,3 +155,12 @@ def test_graphs_on_is_refused_where_the_step_must_be_eager(warp_cpu):
         build(Box(), graphs="on")
     with pytest.raises(unilab.ConfigError, match=r"graphs=on.*mjwarp_validate_tensor_finite"):
         build(Box(), graphs="on", mjwarp_validate_tensor_finite=True, **warp_cpu)
+
+
+@pytest.mark.slow
+def test_compiled_segments_give_what_eager_ones_give(engine):
+    compiled, eager = (build(Busy(), compile=x, **engine) for x in (True, False))
+    assert {"act", "score", "restart", "observe"} <= compiled._graphs.replays.keys()
+    steps = rollout(eager, 25)
+    assert any(step.truncated.any() for step in steps)
+    torch.testing.assert_close(rollout(compiled, 25), steps, rtol=1e-2, atol=1e-2)

@@ -5,6 +5,7 @@ import unilab
 from support import Busy, Counter, at, build, host_reads
 from unilab.cli.overrides import training_config
 from unilab.errors import TrainingError
+from unilab.learning.acting import ReplayedActing
 from unilab.learning.ranks import Ranks
 from unilab.learning.rsl_adapter import make_learner
 
@@ -36,13 +37,19 @@ def test_c7_sac_stores_a_time_out_with_its_final_observation_and_as_not_terminal
     assert stored.terminated[4].flatten().tolist() == [False, True]
 
 
-def test_c8_stored_log_probabilities_match_the_stored_observations():
-    learner = learner_for(build(Busy(), num_envs=8, obs_history=2), "normalize_observations=false")
+@pytest.mark.parametrize("replayed", [False, True])
+def test_c8_stored_log_probabilities_match_the_stored_observations(replayed, request):
+    cfg = request.getfixturevalue("warp_cpu") | {"graphs": "on"} if replayed else {}
+    learner = learner_for(build(Busy(), num_envs=8, obs_history=2, **cfg), "normalize_observations=false")
+    assert isinstance(learner._act, ReplayedActing) == replayed
+    learner.iterate(1)  # a replay must follow the weights
     learner.collect(learner.cfg.steps_per_env)
     storage, actor = learner.alg.storage, learner.alg.actor
     actor(storage.observations.flatten(0, 1), stochastic_output=True)
     recomputed = actor.get_output_log_prob(storage.actions.flatten(0, 1))
     torch.testing.assert_close(recomputed, storage.actions_log_prob.flatten(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(learner.alg.critic(storage.observations.flatten(0, 1)), storage.values.flatten(0, 1))
+    assert 0.7 < ((storage.actions.flatten(0, 1) - actor.output_mean) / actor.output_std).std() < 1.3
 
 
 def test_the_rollout_makes_no_host_read(warp_cpu):

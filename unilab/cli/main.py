@@ -46,6 +46,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
+    parser, by_command = _parsers()
+    if not argv or argv[0].startswith("-"):
+        return parser.parse_args(argv or ["--help"])
+    if argv[0] not in by_command:
+        raise ConfigError(f"Unknown command {argv[0]!r}. {suggest(argv[0], by_command)}")
+    return by_command[argv[0]].parse_intermixed_args(argv[1:])
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser("unilab", description=unilab.__doc__, epilog=_EXAMPLES, formatter_class=formatter)
     parser.add_argument("--version", action="version", version=unilab.__version__)
@@ -92,12 +101,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     diagnostic("replay", diagnose.replay, "Rerun a dump in plain MuJoCo, to see where a fault began.", "video=FILE.mp4")
     diagnostic("doctor", diagnose.doctor, "Examine this installation.", "backend=")
     command("list", commands.list_all, "List the tasks, backends and algorithms.")
-
-    if not argv or argv[0].startswith("-"):
-        return parser.parse_args(argv or ["--help"])
-    if argv[0] not in subparsers.choices:
-        raise ConfigError(f"Unknown command {argv[0]!r}. {suggest(argv[0], subparsers.choices)}")
-    return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser, dict(subparsers.choices)
 
 
 class _Stderr(logging.Handler):

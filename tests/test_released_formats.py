@@ -1,0 +1,51 @@
+"""Files that a release wrote. They are never regenerated: a new format gets new ones beside them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import unilab
+from support import ROOT, checkpoint, cli, diagnose
+
+FIXTURES = ROOT / "tests/fixtures"
+RECORDED = json.loads((FIXTURES / "run_v1_actions.json").read_text())
+OBS, ACTIONS = torch.tensor(RECORDED["obs"]), torch.tensor(RECORDED["actions"])
+
+
+@pytest.fixture(params=["as saved", "under another MuJoCo"])
+def run(request):
+    folder = shutil.copytree(FIXTURES / "run_v1", Path("old run"))
+    if request.param != "as saved":
+        record = json.loads((folder / "run.json").read_text())
+        record["versions"]["mujoco"] = "1.0"
+        (folder / "run.json").write_text(json.dumps(record))
+    return folder
+
+
+def test_a_released_run_gives_the_actions_that_it_gave_then(run):
+    env, policy = unilab.load(run, backend="cpu")
+    torch.testing.assert_close(policy({"policy": OBS}), ACTIONS)
+    assert (env.num_envs, policy.iteration, env.cfg.randomize[0].field) == (4, 3, "body_mass")
+
+
+def test_a_released_run_resumes_its_episodes(run, capsys):
+    assert cli(capsys, "train", f"resume={run}", "iterations=4")["env_steps"] == 4 * 4 * 8
+    before, after = (checkpoint(run, i)["ranks"][0]["env"]["tensors"] for i in (3, 4))
+    assert after["buffer/env/episode_step"].tolist() == (before["buffer/env/episode_step"] + 8).tolist() == [32] * 4
+    assert torch.equal(after["backend/param/body_mass"], before["backend/param/body_mass"])
+
+
+@pytest.mark.parametrize("run", ["as saved"], indirect=True)
+def test_a_released_run_exports(run, capsys):
+    session = pytest.importorskip("onnxruntime").InferenceSession(cli(capsys, "export", run)["path"])
+    torch.testing.assert_close(torch.tensor(session.run(None, {"obs": OBS.numpy()})[0]), ACTIONS)
+
+
+def test_a_released_dump_replays(capsys):
+    """A force of 1e12 was put on the pole's hinge of env 2, before step 6."""
+    status, found = diagnose(capsys, "replay", FIXTURES / "dump_v1.npz")
+    assert (status, found["env"], found["recorded_steps"], found["c_engine_fails"]) == (1, 2, [1, 6], True)
+    assert (found["first_wrong"]["step"], found["first_wrong"]["joint"]) == (6, "hinge")
