@@ -39,7 +39,7 @@ Contender = Callable[[], float]
 REQUIREMENTS = {
     "unilab": ["unilab[mujoco]==1.5.2"],
     "mjlab": ["mjlab==1.6.1", "torch==2.14.1"],
-    "reaf-sim": ["reaf-sim==0.0.1", "torch==2.14.1"],
+    "reaf-sim": ["reaf-sim==0.0.1", "torch==2.14.1", "mujoco==4.1.0"],  # it gets MuJoCo Warp 4.1
 }
 
 

@@ -32,8 +32,9 @@ def write_scene(spec: mujoco.MjSpec, path: Path) -> None:
         spec.delete(mesh)
     spec.compile()
     root = ElementTree.fromstring(spec.to_xml())
-    for index, nested in enumerate(root.findall("default/default")):  # mjlab's have no name, which does not load
-        nested.set("class", nested.get("class") or f"unnamed{index}")
+    for index, outer in enumerate(root.findall("default/default")):  # mjlab's are unnamed or doubled, and do not load
+        if not outer.get("class") or outer.find(f"default[@class='{outer.get('class')}']") is not None:
+            outer.set("class", f"outer{index}")
     ElementTree.ElementTree(root).write(path)
 
 
