@@ -74,7 +74,8 @@ def test_a_backend_without_per_env_fields_refuses_randomisation():
 def test_100_steps_agree_with_a_serial_mj_step_loop(engine, task):
     env = build(task(), **engine)
     model, worst = env.sim.model, 0.0
-    env.sim.write("qpos", env.sim.qpos.clone(), torch.ones_like(env.backend.diverged))  # rounds it to float32
+    # Every entry changes, so that the engine starts from the same float32 values as the oracle.
+    env.sim.write("qpos", env.sim.qpos + 1e-6, torch.ones_like(env.backend.diverged))
     oracle = [mujoco.MjData(model) for _ in range(env.num_envs)]
     for data, qpos, qvel in zip(oracle, env.sim.qpos.cpu(), env.sim.qvel.cpu(), strict=True):
         data.qpos[:], data.qvel[:] = qpos, qvel
