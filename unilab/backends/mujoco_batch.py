@@ -1,6 +1,8 @@
 """The `mujoco` and `cpu` backends: MuJoCo's C engine on a thread pool."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ _NONE, _VEL = int(mujoco.mjtStage.mjSTAGE_NONE), int(mujoco.mjtStage.mjSTAGE_VEL
 _WARNING = mujoco.mjtWarning
 _OVERFLOWS = [int(_WARNING.mjWARN_CONTACTFULL), int(_WARNING.mjWARN_CNSTRFULL)]
 _STATE_OUTSIDE_ROWS = mujoco.mjtEnableBit.mjENBL_SLEEP | mujoco.mjtEnableBit.mjENBL_IPC
+_OMP_PAUSE_SOFT = 1
 _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver statistics
 _BYTES_PER_NUMBER = 600  # per degree of freedom and per body: the state, its mirrors and a usual task's tensors
 
@@ -86,12 +89,14 @@ class MujocoBackend(Backend):
         self._stale = np.ones(num_envs, bool)
         self._refreshed_sensors = np.repeat(model.sensor_needstage <= _VEL, model.sensor_dim)
         self._ctrl = self._batch.bind("ctrl")
+        self._rest_torch = _torch_rester()
         self._diverged, self._overflow = self.diverged.numpy(), self.overflow.numpy()
 
     def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
         self._require_control(ctrl)
         self._flush()
         self._ctrl[:] = torch.nan_to_num(ctrl, 0.0, 0.0, 0.0).numpy(force=True)
+        self._rest_torch()
         try:
             self._batch.step(nstep=nsteps, stage=self._stage)
         except SimulationError as error:
@@ -231,6 +236,17 @@ class MujocoBackend(Backend):
             f"MuJoCo's arena of {self.model.narena:,} bytes is full. "
             f'Raise it in the model: <size memory="{max(1, 4 * self.model.narena >> 20)}M"/>.'
         )
+
+
+def _torch_rester() -> Callable[[], object]:
+    """After a parallel operation, torch's OpenMP threads spin for milliseconds, on the cores that physics needs next.
+
+    The spin can be shortened only before torch is imported, as the command line does. Otherwise they are paused.
+    """
+    if sys.platform != "linux" or "GOMP_SPINCOUNT" in os.environ:
+        return lambda: None
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", lambda kind: None)
+    return lambda: pause(_OMP_PAUSE_SOFT)
 
 
 def usable_cores() -> int:
