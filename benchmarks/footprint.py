@@ -1,6 +1,7 @@
 """What a Go1 env costs besides its physics: python benchmarks/footprint.py [--json FILE]"""
 
 import argparse
+import compileall
 import json
 import statistics
 import subprocess
@@ -34,6 +35,7 @@ def seconds_per_step(env: unilab.TorchEnv, steps: int) -> float:
 
 def start_up() -> dict[str, float]:
     """Until the process says that it is done: shutting down is not starting up."""
+    compileall.compile_dir(Path(unilab.__file__).parent, quiet=1)  # as any install has, or leaves after one run
 
     def seconds(code: str) -> float:
         began = time.perf_counter()

@@ -43,7 +43,7 @@ def backend_names() -> list[str]:
 
 
 def check_backend_name(name: str) -> None:
-    if name != "auto" and name not in (known := backend_names()):
+    if name not in ("auto", *_BUILT_IN) and name not in (known := backend_names()):
         raise ConfigError(f"Unknown backend {name!r}. {suggest(name, ['auto', *known])}")
 
 
