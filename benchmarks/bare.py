@@ -61,8 +61,8 @@ def on_warp(
             wp.capture_launch(capture.graph)
         wp.synchronize_device(device)
         seconds = time.perf_counter() - began
-        if not np.isfinite(d.qvel.numpy()).all():
-            raise SystemExit("The bare engine diverged, so it has no speed to report.")
+        if not np.isfinite(d.qvel.numpy()).all() or d.nefc.numpy().max() > d.njmax or d.nacon.numpy()[0] > d.naconmax:
+            raise SystemExit("The bare engine diverged or overflowed, so it has no speed to report.")
         return seconds
 
     return play

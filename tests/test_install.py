@@ -85,7 +85,7 @@ def test_c21_a_wheel_with_the_newest_dependencies_runs_every_task_from_another_f
                     print(name)
     """
     assert {"cartpole", "velocity"} <= set(run("venv/bin/python", "-c", script).stdout.split())
-    assert "Trained for 2 iterations" in run("venv/bin/unilab", "train", "iterations=2").stdout
+    assert "Trained to iteration 2," in run("venv/bin/unilab", "train", "iterations=2").stdout
 
 
 @pytest.mark.slow
@@ -102,5 +102,5 @@ def test_the_rocm_profile_trains_without_warp():
         f"--torch=torch=={torch.__version__.split('+')[0]}",
     )
     assert installed.returncode == 0, installed.stderr
-    assert "Trained for 2 iterations" in run("venv/bin/unilab", "train", "backend=mujoco", "iterations=2").stdout
+    assert "Trained to iteration 2," in run("venv/bin/unilab", "train", "backend=mujoco", "iterations=2").stdout
     assert "mujoco-warp are not installed" in run("venv/bin/unilab", "train", "backend=mjwarp", check=False).stderr

@@ -29,7 +29,8 @@ def output_path(setting: str, value: str, suffix: str) -> Path:
     if path.suffix.lower() != suffix or path.is_dir():
         raise ConfigError(f"{setting}={value} must name a file that ends in {suffix}.")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise ConfigError(f"{setting}={value} is in a folder that does not exist or is read-only. Choose another.")
+        problem = "is read-only" if path.parent.is_dir() else "does not exist"
+        raise ConfigError(f"{setting}={value} is in a folder that {problem}. Choose another.")
     return path
 
 

@@ -30,6 +30,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
 
     def __init__(self, env: TorchEnv, arrays: Literal["numpy", "torch"] = "numpy") -> None:
+        _require_env(env)
         if arrays not in ("numpy", "torch"):
             raise ConfigError(f'arrays={arrays!r} must be "numpy" or "torch".')
         self.env, self.num_envs, self._as_numpy = env, env.num_envs, arrays == "numpy"
@@ -71,6 +72,7 @@ class Env(gymnasium.Env):
     """An env with `num_envs=1`, in NumPy. As Gymnasium asks, call `reset` after an episode ends."""
 
     def __init__(self, env: TorchEnv) -> None:
+        _require_env(env)
         if env.num_envs != 1:
             raise ConfigError(f"unilab.gymnasium.Env needs num_envs=1, not {env.num_envs}. For more, use VectorEnv.")
         self.env = env
@@ -91,6 +93,11 @@ class Env(gymnasium.Env):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _require_env(env: Any) -> None:
+    if not isinstance(env, TorchEnv):
+        raise ConfigError(f"This wraps a TorchEnv, not {env!r}. Pass it unilab.make(NAME).")
 
 
 def _spaces(env: TorchEnv) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:

@@ -112,7 +112,7 @@ def test_a_bad_dump_gets_one_clear_message(capsys):
     middle = len(whole) // 2
     for contents in (b"", whole[:middle], b"<mujoco/>", whole[:middle] + bytes(50) + whole[middle + 50 :]):
         Path("bad.npz").write_bytes(contents)
-        assert "bad.npz is damaged or is not a dump" in cli_error(capsys, "replay", "bad.npz")
+        assert "bad.npz is cut off, damaged or not a dump" in cli_error(capsys, "replay", "bad.npz")
     header = json.loads(arrays["header.json"].tobytes())
     for change, cause in (({"version": 2}, "Upgrade unilab"), ({"fault": {}}, "damaged"), ({"sim_dt": "a"}, "damaged")):
         np.savez("bad.npz", **arrays | {"header.json": np.frombuffer(json.dumps(header | change).encode(), np.uint8)})

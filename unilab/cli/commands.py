@@ -70,7 +70,7 @@ def _train(cfg: TrainCfg, stop: Callable[[], bool]) -> dict[str, Any]:
     with progress_display(cfg.iterations, sys.stdout) as show:
         result = run_training(cfg, show, stop)
     folder = shlex.quote(str(result.run_dir))
-    print(f"Trained for {result.iteration} iterations, {result.env_steps:,} env steps, in {result.seconds:.0f} s.")
+    print(f"Trained to iteration {result.iteration}, {result.env_steps:,} env steps, in {result.seconds:.0f} s.")
     if result.iteration < cfg.iterations:
         print(f"To carry on: unilab train resume={folder}")
     print(f"Next: unilab eval {folder}")

@@ -51,7 +51,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         return parser.parse_args(argv or ["--help"])
     if argv[0] not in by_command:
         raise ConfigError(f"Unknown command {argv[0]!r}. {suggest(argv[0], by_command)}")
-    return by_command[argv[0]].parse_intermixed_args(argv[1:])
+    args, unknown = by_command[argv[0]].parse_known_intermixed_args(argv[1:])
+    if unknown:
+        raise ConfigError(f"Unknown option {unknown[0]}. Settings are KEY=VALUE, with no dashes: see --help.")
+    return args
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -74,7 +77,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     def run_command(name: str, function: object, summary: str, keys: str) -> None:
         subparser = command(name, function, summary)
         subparser.add_argument("run", help="a run folder, or a checkpoint in one")
-        subparser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=keys)
+        subparser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE", help=keys)
 
     keys = "backend=, env.KEY=, task.KEY="
     summary = "Score a run's policy, with the same number of episodes in each env."
@@ -87,7 +90,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         subparser = command(name, function, summary)
         if name == "replay":
             subparser.add_argument("dump", help="the .npz file that an error or a warning named")
-        subparser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=keys)
+        subparser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE", help=keys)
         return subparser
 
     keys = "task=NAME or model=FILE, num_envs=64,256, backend=cpu,mjwarp, seconds=, plot=FILE.png, env.KEY=, task.KEY="

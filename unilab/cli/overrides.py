@@ -2,7 +2,10 @@
 
 import contextlib
 import itertools
+import logging
 import math
+import re
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -22,7 +25,9 @@ from unilab.env.config import FROM_TASK, EnvCfg
 from unilab.errors import ConfigError, suggest
 from unilab.learning.config import TrainCfg, train_cfg
 from unilab.settings import validated
-from unilab.tasks.registry import CONFIG_DIR, merged, task_names
+from unilab.tasks.registry import CONFIG_DIR, merged, task_code, task_file, task_names
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -71,13 +76,20 @@ def _resumed_config(names: dict[str, str], given: dict[str, Any]) -> TrainCfg:
     from unilab.learning.run import open_run
 
     run = open_run(given["resume"])
-    for group, saved in {"task": run.config["task_name"], "algo": run.config["algo"]["name"]}.items():
-        if names.get(group, saved) != saved:
-            raise ConfigError(f"{run.folder} has {group}={saved}, not {names[group]}. Drop that, or start a new run.")
     of_one_command: dict[str, Any] = {"run_dir": None, "max_seconds": None}
     if "backend" in given.get("env", ()):
         of_one_command["env"] = {"device": None, "graphs": "auto"}
-    cfg = train_cfg(reduce(merged, [run.config, of_one_command, given]), run.folder / "task.py")
+    settings, original = reduce(merged, [run.config, of_one_command, given]), task_file(run.config["task_class"])
+    source: Path | None = run.folder / "task.py"
+    if original and task_file(names.get("task", "")):
+        settings, source = settings | dict.fromkeys(("task_name", "task_class"), names["task"]), None
+    for group, saved in {"task": settings["task_name"], "algo": run.config["algo"]["name"]}.items():
+        if names.get(group, saved) != saved:
+            raise ConfigError(f"{run.folder} has {group}={saved}, not {names[group]}. Drop that, or start a new run.")
+    cfg = train_cfg(settings, source)
+    if source and original and original.is_file() and original.read_bytes() != task_code(cfg.task):
+        edited = shlex.quote(f"task={cfg.task_class}")
+        log.warning("%s has been edited, but the run keeps to its copy. To use the edits, add %s", original, edited)
     name, device = choose_backend(cfg.env.backend, cfg.env.device)
     cfg.env.backend, cfg.env.device = name, str(device)
     return cfg
@@ -102,6 +114,8 @@ def sweep(words: Sequence[str]) -> list[list[str]]:
 def _own_folder(config_dir: Path) -> Path:
     if not config_dir.is_dir():
         raise ConfigError(f"--config-dir {config_dir} is not a folder. Name one that has a task/ folder in it.")
+    for path in config_dir.glob("task/*.yml"):
+        raise ConfigError(f"Hydra does not read {path}. Rename it to end in .yaml.")
     for path in config_dir.glob("*/*.yaml"):
         if (CONFIG_DIR / path.relative_to(config_dir)).exists():
             raise ConfigError(f"{path} has the name of a shipped file, which would hide it. Rename it.")
@@ -159,6 +173,8 @@ def read_settings(words: Sequence[str]) -> tuple[dict[str, str], dict[str, Any]]
             raise ConfigError(f"Unknown setting {key!r}. To choose the run's folder, set run_dir=DIR.")
         elif key in EnvCfg.__dataclass_fields__:
             raise ConfigError(f"Unknown setting {key!r}. Did you mean 'env.{key}'?")
+        elif re.fullmatch(r"[\d.e+-]+(,[\d.e+-]+)+", value):
+            raise ConfigError(f"{word} has several values. For a list, write [{value}]; to sweep, use train -m.")
         else:
             overrides.append(f"++{key}={value if _is_hydra_value(value) else _quoted(value)}")
     backend = {"env": {"backend": names["backend"]}} if "backend" in names else {}

@@ -35,6 +35,8 @@ def bench(name: str, result: dict[str, Any]) -> None:
         print(f"  More than {enough:,} envs add under 10%." if enough else "  More envs still pay at the largest size.")
     if result["fits_in_memory"]:
         print(f"  About {result['fits_in_memory']:,} would fit in free memory, without a learner.")
+    else:
+        print("  These envs take too little memory to tell how many would fit. Raise num_envs.")
 
 
 def tune(result: dict[str, Any]) -> None:
@@ -56,7 +58,8 @@ def tune(result: dict[str, Any]) -> None:
     print(f"The original runs at {result['real_time_factor']:,.0f}x real time on {result['backend']}, over all envs.")
     if best := result["best"]:
         drift = "{metres:.4f} m and {radians:.4f} rad".format(**best["drift"])
-        print(f"Wrote {result['out']}: {best['speed_up']:.1f}x as fast, and within {drift} over half a second.")
+        print(f"Wrote {result['out']}. Measured again, with other controls:")
+        print(f"{best['speed_up']:.1f}x as fast, and within {drift} over half a second.")
         print("".join(f"  {change}\n" for change in best["changes"]), end="")
     else:
         print("No safe change is faster, so no file was written.")

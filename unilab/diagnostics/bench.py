@@ -54,7 +54,8 @@ def sweep(make_task: Callable[[], Task], configs: list[EnvCfg], seconds: float) 
         enough = next(point for point in points if point["env_steps_per_second"] >= _PAYS * best)
         result["stops_paying_at"] = None if enough is points[-1] else enough["num_envs"]
         each = points[-1]["memory_bytes"] / points[-1]["num_envs"]
-        result["fits_in_memory"] = int(free_memory(device) / each) if points[-1]["memory_bytes"] > 2**20 else None
+        telling = points[-1]["memory_bytes"] > 2**20 and points[-1]["num_envs"] >= 256  # else fixed costs swamp it
+        result["fits_in_memory"] = int(free_memory(device) / each) if telling else None
     return result
 
 

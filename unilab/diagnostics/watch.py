@@ -5,7 +5,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,6 +51,15 @@ def is_the_tasks(frame: FrameType) -> bool:
     return module.partition(".")[0] not in _LIBRARIES and not module.startswith(_OURS)
 
 
+def _importing(frame: FrameType | None) -> bool:
+    """A step may set off an import, as torch does of sympy, and following that line by line would take hours."""
+    while frame and frame.f_code is not WatchedSim._call.__code__:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return True
+        frame = frame.f_back
+    return False
+
+
 class WatchedSim(Sim):
     """A `Sim` whose calls into the task are watched. A subclass supplies `findings`, by (file, line, kind)."""
 
@@ -77,7 +86,7 @@ class _Watch:
     def running(self) -> Iterator[None]:
         previous = sys.gettrace()
         with HostAccess(self._on_operation, draws=True):
-            sys.settrace(lambda frame, *_: self._on_line if is_the_tasks(frame) else None)
+            sys.settrace(lambda frame, *_: self._on_line if is_the_tasks(frame) and not _importing(frame) else None)
             try:
                 yield
             finally:
@@ -123,7 +132,8 @@ class _Watch:
                 state["global generator", f"it draws from {name}, on the host"] = str(value.bit_generator.state)
             else:
                 kind = "rebound buffer" if isinstance(value, Tensor) else "Python state"
-                state[kind, f"it changes {name}, of which a graph keeps the first value"] = python_state(value)
+                contents = value.tobytes() if isinstance(value, np.ndarray) else python_state(value)
+                state[kind, f"it changes {name}, of which a graph keeps the first value"] = contents
         if self._phase in ("observe", "reset"):
             sim, views = self._sim, {x.untyped_storage().data_ptr() for x in self._sim._views.values()}
             tensors = {f"sim.{name}": getattr(sim, name) for name in WRITABLE_FIELDS}
@@ -146,5 +156,6 @@ def _attributes(name: str, owner: Any, depth: int = 2) -> Iterator[tuple[str, An
     for key, value in (shared | vars(owner)).items():
         yield f"{name}.{key}", value
         is_helper = hasattr(value, "__dict__") and not isinstance(value, Sim | ModuleType | type)
-        if depth and is_helper and type(value).__module__.partition(".")[0] not in _LIBRARIES:
+        is_own = isinstance(value, SimpleNamespace) or type(value).__module__.partition(".")[0] not in _LIBRARIES
+        if depth and is_helper and is_own:
             yield from _attributes(f"{name}.{key}", value, depth - 1)

@@ -63,7 +63,8 @@ class Dump:
     @classmethod
     def open(cls, path: Path) -> Self:
         if not path.is_file():
-            raise ConfigError(f"The dump {path} does not exist. Name the .npz file that an error or a warning gave.")
+            problem = "is a folder" if path.is_dir() else "does not exist"
+            raise ConfigError(f"The dump {path} {problem}. Name the .npz file that an error or a warning gave.")
         try:
             with zipfile.ZipFile(path) as archive:
                 if (size := sum(entry.file_size for entry in archive.infolist())) > MAX_DUMP_BYTES:
@@ -76,7 +77,7 @@ class Dump:
             raise
         except (OSError, EOFError, LookupError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
             cause = str(error).partition("\n")[0]
-            raise ConfigError(f"{path} is damaged or is not a dump ({cause}). Copy it again.") from None
+            raise ConfigError(f"{path} is cut off, damaged or not a dump ({cause}). Copy it again.") from None
 
     @classmethod
     def _from(cls, header: _Header, arrays: dict[str, np.ndarray]) -> Self:
@@ -90,6 +91,8 @@ class Dump:
                 changed = np.flatnonzero(own.flat[: values.size].astype(np.float32) != values)
                 own.flat[changed] = values[changed]
         rows, rest = {"step": arrays["rows/step"]}, mujoco.MjData(model)
+        if missing := {"rows/qpos", "rows/qvel", "rows/ctrl"} - arrays.keys():
+            raise ValueError(f"it lacks {min(missing)}")
         for name in ("time", "ctrl", *WRITABLE_FIELDS):
             nominal = getattr(rest, name)
             shape = (len(rows["step"]), *np.shape(nominal))

@@ -78,6 +78,8 @@ def build_scene(task: Task, cfg: EnvCfg) -> Scene:
         return Scene(compile_model(spec), spec, bool(assigned - task.__dataclass_fields__.keys()))
     except UnilabError:
         raise
+    except UnicodeError as error:
+        raise ConfigError(f"The model of {type(task).__name__} is not UTF-8 ({error}). Save its MJCF so.") from error
     except (ValueError, OSError) as error:  # MuJoCo's parser raises ValueError
         reason = " ".join(str(error).split())
         raise ConfigError(f"Cannot load the model of {type(task).__name__}: {reason}. Check its MJCF file.") from error

@@ -132,7 +132,7 @@ def as_dataclass(cls: type[Any]) -> type[Any]:
 
 def _warn_if_misspelt(cls: type, name: str) -> None:
     known = [key for key in (*vars(Task), *Task.__dataclass_fields__, "control") if not key.startswith("_")]
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.92)
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.9)
     if close and close[0] not in vars(cls) and not name.startswith("_"):
         message = f"{cls.__name__} defines {name!r}, which unilab does not use. Did you mean {close[0]!r}?"
         warnings.warn(message, RuntimeWarning, stacklevel=3)

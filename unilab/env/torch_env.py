@@ -24,6 +24,7 @@ from unilab.env.scene import Scene, apply_time_step, build_scene, silence_mujoco
 from unilab.env.sim import Sim, describe, require_mask
 from unilab.env.task import Task
 from unilab.errors import ConfigError, NonFiniteError
+from unilab.settings import validated
 
 log = logging.getLogger(__name__)
 
@@ -231,7 +232,7 @@ class TorchEnv:
             require_mask(mask, self.num_envs)
             program.ended.copy_(mask)
         if seed is not None:
-            self._draws.seed(EnvCfg(seed=seed).seed)
+            self._draws.seed(validated(EnvCfg, {"seed": seed}, "")["seed"])
         with torch.no_grad():
             self._draws.refill()
             program.latch.count_overflow(program.ended)

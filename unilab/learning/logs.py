@@ -1,6 +1,7 @@
 """Where a run's figures go: TensorBoard's files, a picture of the curves and, if asked, Weights & Biases."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -79,6 +80,7 @@ def _draw_curves(folder: Path) -> None:
     from matplotlib.figure import Figure
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of the events that each resume replaces
     events = EventAccumulator(str(folder), size_guidance={"scalars": 2000}).Reload()
     tags = events.Tags()["scalars"]
     panels = {title: chosen for start, title in _PANELS.items() if (chosen := [x for x in tags if x.startswith(start)])}

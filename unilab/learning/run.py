@@ -8,7 +8,6 @@ import os
 import pickle
 import platform
 import re
-import shutil
 import time
 import uuid
 import zipfile
@@ -31,7 +30,7 @@ from unilab.errors import ConfigError, TrainingError
 from unilab.files import replacing, require_version
 from unilab.learning.config import TrainCfg
 from unilab.settings import plain
-from unilab.tasks.registry import task_file
+from unilab.tasks.registry import task_code, task_file
 
 RUN_VERSION = 1
 CHECKPOINT_VERSION = 1
@@ -47,17 +46,15 @@ class Run:
     """run.json: the format's version, the packages' versions and the observation layout."""
 
     @classmethod
-    def create(cls, cfg: TrainCfg, env: TorchEnv, parent: "Run | None" = None) -> Self:
-        """A new folder. `parent` is the run that it branches from."""
-        source = task_file(cfg.task_class)
+    def create(cls, cfg: TrainCfg, env: TorchEnv) -> Self:
         task_settings(env.task)  # one that cannot be saved is refused before there is a folder
         try:
             run = cls(_new_folder(cfg), {}, {"id": uuid.uuid4().hex, "needs_build": env._scene.task_depends_on_build})
             run.record["versions"] = _versions()
             for name, contents in env._scene.files.items():
                 (run.folder / name).write_bytes(contents)
-            if source:
-                shutil.copyfile(parent.folder / "task.py" if parent else source, run.folder / "task.py")
+            if code := task_code(env.task):
+                (run.folder / "task.py").write_bytes(code)
         except OSError as error:
             raise ConfigError(f"Cannot write the run: {error}. Choose another folder with run_dir=DIR.") from None
         run.save_settings(cfg, env)
@@ -187,7 +184,8 @@ def observation_shapes(env: TorchEnv) -> dict[str, list[int]]:
 def require_unused(run_dir: str | None) -> None:
     if run_dir and (folder := Path(run_dir).expanduser()).exists() and (folder.is_file() or any(folder.iterdir())):
         raise ConfigError(
-            f"run_dir={run_dir} exists and is not empty, and a run never overwrites. Choose a new folder."
+            f"run_dir={run_dir} exists and is not empty, and a run never overwrites. "
+            "Choose a new folder, or carry on in that one with resume=."
         )
 
 

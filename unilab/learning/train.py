@@ -52,6 +52,8 @@ def train(
         trainer = _Trainer(cfg, ranks, stack)
         progress = trainer.progress
         first, loop_started = progress.iteration, time.monotonic()
+        if cfg.resume and first == cfg.iterations:
+            log.warning("This run has had its %d iterations. To train more, raise iterations=.", first)
         while progress.iteration < cfg.iterations:
             trainer.iterate()
             now = time.monotonic()
@@ -85,7 +87,7 @@ class _Trainer:
             painter = Painter() if cfg.video_interval and ranks.rank == 0 else None
             self._build(parent)
             if parent:
-                restore.resume(checkpoint, cfg, self.learner)
+                restore.resume(parent, checkpoint, cfg, self.learner)
             else:
                 self.env._program.stagger_time_limits()
         if parent is None and ranks.size > 1:
@@ -94,7 +96,7 @@ class _Trainer:
         is_new = ranks.share(self.run is None)[0]
         with ranks.together():
             if ranks.rank == 0:
-                self._open_folder(parent, painter)
+                self._open_folder(painter)
         self.progress.run_dir = ranks.share(self.progress.run_dir)[0]
         self.env._recorder.folder = self.env._recorder.folder or self.progress.run_dir / "dumps"
         if is_new:
@@ -137,13 +139,13 @@ class _Trainer:
         torch.manual_seed(rank_seed(cfg.env.seed, stream=2 + self.progress.iteration))
         self.learner = make_learner(self.env, cfg.algo, self.ranks)
 
-    def _open_folder(self, parent: Run | None, painter: Painter | None) -> None:
+    def _open_folder(self, painter: Painter | None) -> None:
         from unilab.learning.logs import Logs
 
         if self.run:
             self.run.save_settings(self.cfg, self.env)
         else:
-            self.run = Run.create(self.cfg, self.env, parent)
+            self.run = Run.create(self.cfg, self.env)
             self.stack.enter_context(self.run.locked())
         self.progress.run_dir = self.run.folder
         self.logs = self.stack.enter_context(contextlib.closing(Logs(self.run, self.progress.env_steps)))

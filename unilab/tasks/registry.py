@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 CONFIG_DIR = next(folder for root in Path(__file__).parents[1:3] if (folder := root / "configs").is_dir())
 
 _registered: dict[str, type[Task]] = {}
+_code: dict[type[Task], bytes] = {}
 
 
 def make(name: str, task_options: Mapping[str, Any] | None = None, **cfg: Any) -> TorchEnv:
@@ -116,7 +117,7 @@ def _import_task(path: Path, class_name: str, source: Path) -> type[Task]:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
     try:
-        code = compile(source.read_bytes(), source, "exec", dont_inherit=True)
+        code = compile(text := source.read_bytes(), source, "exec", dont_inherit=True)
     except SyntaxError as error:
         raise ConfigError(f"{source}, line {error.lineno}, is not valid Python: {error.msg}.") from None
     exec(code, vars(module))  # not an import, which would leave __pycache__ in the user's folder
@@ -125,7 +126,14 @@ def _import_task(path: Path, class_name: str, source: Path) -> type[Task]:
             key for key, x in vars(module).items() if isinstance(x, type) and issubclass(x, Task) and x is not Task
         ]
         raise ConfigError(f"{source} has no task {class_name!r}. {suggest(class_name, tasks)}")
-    return _require_task(getattr(module, class_name), class_name)
+    task_class = _require_task(getattr(module, class_name), class_name)
+    _code[task_class] = text
+    return task_class
+
+
+def task_code(task: Task) -> bytes | None:
+    """For a task from `file.py:Class`, that file as it was when it ran."""
+    return _code.get(type(task))
 
 
 def _require_task(candidate: Any, name: str) -> type[Task]:

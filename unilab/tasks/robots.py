@@ -19,7 +19,7 @@ def load_robot(source: str) -> mujoco.MjSpec:
         return mujoco.MjSpec.from_file(str(path.resolve()))
     except ValueError as error:
         reason = "it is empty" if not path.stat().st_size else " ".join(str(error).split())
-        raise ConfigError(f"Cannot read {source} as MJCF: {reason}. Name a whole MJCF file, ending in .xml.") from None
+        raise ConfigError(f"Cannot read {source} as MJCF: {reason}. Name a whole .xml file, saved as UTF-8.") from None
 
 
 def _menagerie_path(name: str) -> Path:
