@@ -1,6 +1,7 @@
 """Tasks with one mistake each. A comment `# finds: KIND` marks the line that `unilab check` must name."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -34,6 +35,22 @@ class InAHelper(Sound):
 
     def metrics(self, sim):
         return {"lead": sim.time - self._lowest(sim.time)}
+
+
+class InAnArray(Sound):
+    counts = np.zeros(2)
+
+    def measure(self, sim):
+        self.counts += 1  # finds: Python state
+
+
+class InANamespace(Sound):
+    def setup(self, sim):
+        super().setup(sim)
+        self.counts = SimpleNamespace(steps=0)
+
+    def measure(self, sim):
+        self.counts.steps += 1  # finds: Python state
 
 
 class BooleanIndex(Sound):

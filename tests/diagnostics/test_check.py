@@ -44,6 +44,13 @@ def test_nothing_is_found_in_a_shipped_task(task, other, capsys):
     assert cli(capsys, "check", f"task={task}", f"backend={other}")["findings"] == []
 
 
+def test_an_import_during_a_step_is_not_taken_for_the_task(capsys):
+    Path("on_first_use.py").write_text("total = 0\nfor _ in range(3):\n    total += 1\n")
+    source = "from unilab.tasks.cartpole import Cartpole\nclass Lazy(Cartpole):\n    def measure(self, sim):\n"
+    Path("lazy.py").write_text(source + "        import on_first_use\n")
+    assert cli(capsys, "check", "task=lazy.py:Lazy", "backend=cpu")["findings"] == []
+
+
 def test_a_mistake_in_the_command_is_no_finding(capsys):
     assert "task=NAME" in cli_error(capsys, "check")
     assert "Did you mean 'cartpole'" in cli_error(capsys, "check", "task=cartpoel")

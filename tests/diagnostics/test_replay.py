@@ -117,6 +117,8 @@ def test_a_bad_dump_gets_one_clear_message(capsys):
     for change, cause in (({"version": 2}, "Upgrade unilab"), ({"fault": {}}, "damaged"), ({"sim_dt": "a"}, "damaged")):
         np.savez("bad.npz", **arrays | {"header.json": np.frombuffer(json.dumps(header | change).encode(), np.uint8)})
         assert cause in cli_error(capsys, "replay", "bad.npz")
+    np.savez("bad.npz", **{name: x for name, x in arrays.items() if name != "rows/qpos"})
+    assert "lacks rows/qpos" in cli_error(capsys, "replay", "bad.npz")
     np.savez("bad.npz", **arrays | {"rows/qpos": np.array([print], object)})
     assert "damaged" in cli_error(capsys, "replay", "bad.npz")
     assert "none.npz does not exist" in cli_error(capsys, "replay", "none.npz")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import unilab
-from support import assert_same_training, checkpoint, cli, cli_error, finish, python, start
+from support import ROOT, assert_same_training, checkpoint, cli, cli_error, finish, python, start
 from unilab.cli.main import main
 from unilab.learning.run import open_checkpoint, open_run
 
@@ -37,6 +37,22 @@ def test_ten_iterations_equal_five_and_a_resume_of_five_in_a_new_process(capsys)
         assert_same_training(checkpoint(f"{name}5", 10), checkpoint(f"{name}10", 10))
         actors = [checkpoint(f"{name}5", x)["learner"]["actor_state_dict"]["mlp.0.weight"] for x in (0, 5, 10)]
         assert torch.equal(*actors[:2]) == (name == "sac_in_warm_up") and not torch.equal(*actors[1:])
+
+
+def test_an_edited_task_is_mentioned_and_is_taken_up_only_when_named(capsys):
+    def rewards(run):
+        return checkpoint(run, 2)["ranks"][0]["env"]["tensors"]["buffer/env/result/reward"]
+
+    for name in ("reacher.py", "reacher.xml"):
+        shutil.copy(ROOT / "examples" / name, name)
+    task, original = "task=reacher.py:Reacher", Path("reacher.py").read_text()
+    cli(capsys, "train", task, *BUSY[1:], "iterations=1", "run_dir=run")
+    Path("reacher.py").write_text(edited := original.replace('"distance": -', '"distance": +'))
+    branch = Path(cli(capsys, "train", "resume=run", task, "iterations=2")["run_dir"])
+    assert (branch / "task.py").read_text() == edited and (rewards(branch) > 0).all()
+    assert main(["train", "resume=run", "iterations=2"]) == 0
+    assert "reacher.py has been edited" in capsys.readouterr().err
+    assert Path("run/task.py").read_text() == original and (rewards("run") < 0).all()
 
 
 def test_c13_a_resume_keeps_the_normaliser_the_curriculum_and_the_policy(capsys):
