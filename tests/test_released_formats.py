@@ -32,7 +32,7 @@ def test_a_released_run_gives_the_actions_that_it_gave_then(run):
 
 
 def test_a_released_run_resumes_its_episodes(run, capsys):
-    assert cli(capsys, "train", f"resume={run}", "iterations=4")["env_steps"] == 4 * 4 * 8
+    assert cli(capsys, "train", f"resume={run}", "iterations=4", "keep_checkpoints=2")["env_steps"] == 4 * 4 * 8
     before, after = (checkpoint(run, i)["ranks"][0]["env"]["tensors"] for i in (3, 4))
     assert after["buffer/env/episode_step"].tolist() == (before["buffer/env/episode_step"] + 8).tolist() == [32] * 4
     assert torch.equal(after["backend/param/body_mass"], before["backend/param/body_mass"])

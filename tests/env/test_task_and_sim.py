@@ -139,7 +139,7 @@ def test_settings_work_with_or_without_the_decorator():
         ({"reward_weights": {"hight": 2}}, "task.reward_weights.hight'. Did you mean 'height'"),
         ({"decimation": 0}, "task.decimation=0"),
         ({"xml": BOX.replace("</body>", "", 1)}, "Cannot load the model of Custom: XML"),
-        ({"xml": BOX.replace('joint="swing"', 'joint="nope"')}, "Cannot load the model of Custom:.*nope"),
+        ({"xml": BOX.replace('joint="swing"', 'joint="nope"')}, "Cannot compile the model .*nope"),
     ],
 )
 def test_a_mistake_in_a_task_is_named_when_the_env_is_built(methods, message):
