@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import unilab
-from support import Box, Busy, Counter, assert_same, build, constant, only, python, random_actions, rollout
+from support import Box, Busy, Counter, assert_same, at, build, constant, only, python, random_actions, rollout
 from unilab.env.delivery import transfer_packed
 from unilab.tasks.cartpole import Cartpole
 
@@ -246,3 +246,22 @@ def test_c9_one_seed_gives_one_run_across_processes():
     first, again, other = (result.stdout.splitlines()[-1].split() for result in results)
     assert first == again
     assert all(a != b for a, b in zip(first, other, strict=True))
+
+
+def test_an_episode_that_fails_in_its_last_step_is_not_also_truncated(engine):
+    class FailsAtTheEnd(Counter):
+        def terminations(self, sim):
+            return {"fell": at(sim, 5, 1)}
+
+    last = rollout(build(FailsAtTheEnd(), **engine), 5)[-1]
+    assert last.terminated.tolist() == [False, True, False, False]
+    assert last.truncated.tolist() == [True, False, True, True]
+
+
+def test_a_write_to_one_joint_leaves_the_others_in_double_precision():
+    env = build(Cartpole())
+    rollout(env, 3)
+    before = env.backend._batch.qpos.copy()
+    env.sim.write("qpos", 0.25, only(env, 0), joint="hinge")
+    env.backend.refresh()
+    assert env.backend._batch.qpos[0].tolist() == [before[0, 0], 0.25]

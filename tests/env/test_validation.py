@@ -76,6 +76,23 @@ def bad_action(env):
     return constant(env).masked_fill(only(env, 2)[:, None], math.nan)
 
 
+def test_a_later_fault_in_the_same_env_does_not_replace_the_first(engine):
+    env = build(Cartpole(), **engine)
+    for _ in range(3):
+        env.step(bad_action(env))
+    with pytest.raises(unilab.NonFiniteError) as caught:
+        env.check()
+    assert fault(caught.value) == (1, "action", None, [2])
+
+
+@pytest.mark.filterwarnings("ignore:Contacts or constraints overflowed")
+def test_an_overflow_does_not_outlive_its_episode(engine):
+    env = build(Cartpole(max_episode_seconds=0.08), **engine)
+    env.backend.overflow[1] = True
+    rollout(env, 7)
+    assert env.stats()["overflow"] == 1
+
+
 def test_an_eager_bad_action_raises_before_physics_and_leaves_no_trace(engine):
     env, twin = (build(Busy(), defer_finite_validation=False, action_delay=1, **engine) for _ in range(2))
     rollout(env, 2), rollout(twin, 2)

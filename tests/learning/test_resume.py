@@ -39,6 +39,15 @@ def test_ten_iterations_equal_five_and_a_resume_of_five_in_a_new_process(capsys)
         assert torch.equal(*actors[:2]) == (name == "sac_in_warm_up") and not torch.equal(*actors[1:])
 
 
+def test_a_new_learning_rate_or_reward_weight_takes_effect(capsys):
+    cli(capsys, "train", *BUSY, "algo.desired_kl=null", "iterations=1", "run_dir=run")
+    cli(capsys, "train", "resume=run", "iterations=2", "algo.learning_rate=0.007", "task.reward_weights.impulse=3")
+    saved = checkpoint("run", 2)
+    assert saved["learner"]["optimizer_state_dict"]["param_groups"][0]["lr"] == 0.007
+    buffers = saved["ranks"][0]["env"]["tensors"]
+    assert buffers["buffer/weight/impulse"] == 3 and buffers["buffer/weight/jerk"] == pytest.approx(1.01**12)
+
+
 def test_an_edited_task_is_mentioned_and_is_taken_up_only_when_named(capsys):
     def rewards(run):
         return checkpoint(run, 2)["ranks"][0]["env"]["tensors"]["buffer/env/result/reward"]
@@ -150,8 +159,8 @@ def test_a_run_survives_twenty_kills(capsys):
         assert f"from iteration {reached}.\n" in finish(process).stderr
         cut_saves += any(Path("run").glob("*.pt.partial"))
         reached = open_checkpoint("run")[1]["iteration"]
-    print(f"{cut_saves} of 20 kills cut a save short")
     assert cut_saves >= 5
     cli(capsys, "train", "resume=run", f"iterations={reached + 1}")
     cli(capsys, "train", *settings, f"iterations={reached + 1}", "checkpoint_interval=999", "run_dir=calm")
     assert_same_training(checkpoint("run", reached + 1), checkpoint("calm", reached + 1))
+    print(f"{cut_saves} of 20 kills cut a save short")

@@ -45,6 +45,7 @@ def test_c23_the_users_choice_of_gl_is_kept_and_without_gl_only_video_is_refused
 def test_c24_memory_levels_off():
     require_gl()
     loop = ["iterations=400", "algo.steps_per_env=50", "algo.epochs=1", "video_interval=30", "video_seconds=0.05"]
+    loop += ["task.reward_weights.jerk=0"]  # its curriculum is exponential, and would overflow
     resident = {}
     train(
         training_config(["task=support:Busy", "backend=cpu", "env.num_envs=64", *loop], None),
