@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,6 +7,12 @@ import torch
 def pytest_addoption(parser):
     parser.addoption("--gpu-device", help="run the cuda tests here, and do not skip them; cpu rehearses them")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # the workers already fill the cores, so threads would only fight
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(config, items):
