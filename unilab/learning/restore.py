@@ -54,7 +54,8 @@ def changes_scene(run: Run, task: Task, cfg: EnvCfg) -> bool:
 
 
 def _changes_code(run: Run, task: Task) -> bool:
-    return (code := task_code(task)) is not None and code != (run.folder / "task.py").read_bytes()
+    copy = run.folder / "task.py"
+    return copy.is_file() and task_code(task) != copy.read_bytes()
 
 
 def require_same_networks(run: Run, cfg: TrainCfg) -> None:
