@@ -64,6 +64,23 @@ def test_an_edited_task_is_mentioned_and_is_taken_up_only_when_named(capsys):
     assert Path("run/task.py").read_text() == original and (rewards("run") < 0).all()
 
 
+def test_naming_a_task_again_takes_up_its_defaults_and_its_model(capsys):
+    def resumed(iterations):
+        return cli(capsys, "train", "resume=run", task, f"iterations={iterations}")["run_dir"]
+
+    def edit(name, old, new):
+        Path(name).write_text(Path(name).read_text().replace(old, new))
+
+    for name in ("reacher.py", "reacher.xml"):
+        shutil.copy(ROOT / "examples" / name, name)
+    cli(capsys, "train", task := "task=reacher.py:Reacher", *BUSY[1:], "iterations=1", "run_dir=run")
+    assert resumed(2) == "run"
+    edit("reacher.xml", 'gear="2"', 'gear="20"')
+    assert [open_run(run).load_model().actuator_gear.max() for run in (resumed(3), "run")] == [20, 2]
+    edit("reacher.py", "4, 2.0", "4, 1.0")
+    assert open_run(resumed(3)).config["env"]["max_episode_seconds"] == 1.0
+
+
 def test_c13_a_resume_keeps_the_normaliser_the_curriculum_and_the_policy(capsys):
     cli(capsys, "train", *BUSY, "iterations=10", "run_dir=run")
     assert main(["train", "resume=run", "run_dir=branch", "env.num_envs=4", "backend=mujoco"]) == 0

@@ -73,21 +73,23 @@ def training_config(words: Sequence[str], config_dir: Path | None) -> TrainCfg:
 
 def _resumed_config(names: dict[str, str], given: dict[str, Any]) -> TrainCfg:
     """The run's saved settings, then the command line."""
+    from unilab.learning.edits import config_for_edited, is_edited
     from unilab.learning.run import open_run
 
     run = open_run(given["resume"])
     of_one_command: dict[str, Any] = {"run_dir": None, "max_seconds": None}
     if "backend" in given.get("env", ()):
         of_one_command["env"] = {"device": None, "graphs": "auto"}
-    settings, original = reduce(merged, [run.config, of_one_command, given]), task_file(run.config["task_class"])
-    source: Path | None = run.folder / "task.py"
-    if original and task_file(names.get("task", "")):
-        settings, source = settings | dict.fromkeys(("task_name", "task_class"), names["task"]), None
+    original = task_file(run.config["task_class"])
+    named_again = original and task_file(names.get("task", ""))
+    settings = config_for_edited(run, names["task"]) if named_again else run.config
     for group, saved in {"task": settings["task_name"], "algo": run.config["algo"]["name"]}.items():
         if names.get(group, saved) != saved:
             raise ConfigError(f"{run.folder} has {group}={saved}, not {names[group]}. Drop that, or start a new run.")
-    cfg = train_cfg(settings, source)
-    if source and original and original.is_file() and original.read_bytes() != task_code(cfg.task):
+    cfg = train_cfg(reduce(merged, [settings, of_one_command, given]), None if named_again else run.folder / "task.py")
+    if named_again:
+        cfg.task._edited = is_edited(run, cfg)
+    elif original and original.is_file() and original.read_bytes() != task_code(cfg.task):
         edited = shlex.quote(f"task={cfg.task_class}")
         log.warning("%s has been edited, but the run keeps to its copy. To use the edits, add %s", original, edited)
     name, device = choose_backend(cfg.env.backend, cfg.env.device)

@@ -45,6 +45,7 @@ class Task:
     randomize: list[Randomize] = dataclasses.field(default_factory=list)
 
     _in_use = False
+    _edited = False  # since the run that it resumes was saved
 
     if TYPE_CHECKING:
         num_actions: int = dataclasses.field(init=False)

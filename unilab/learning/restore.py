@@ -18,7 +18,6 @@ from unilab.errors import ConfigError
 from unilab.learning.config import FIXED_BY_WEIGHTS, TrainCfg
 from unilab.learning.run import Run, observation_shapes, task_settings
 from unilab.settings import plain
-from unilab.tasks.registry import task_code
 
 if TYPE_CHECKING:
     from unilab.learning.rsl_adapter import Learner
@@ -40,7 +39,7 @@ def restore_env(run: Run, task: Task, cfg: EnvCfg) -> TorchEnv:
     if (list(trained[0]), *trained) != (list(now[0]), *now):
         raise ConfigError(
             f"The policy in {run.folder} was trained with (observation terms, shapes, actions) = {trained}, "
-            f"but this env has {now}. Drop the settings that change them."
+            f"but this env has {now}. Undo the settings or edits that change them, or start a new run."
         )
     if not math.isclose(env.dt, run.record["dt"]):
         log.warning("This policy was trained to act every %g s, and now acts every %g s.", run.record["dt"], env.dt)
@@ -50,12 +49,7 @@ def restore_env(run: Run, task: Task, cfg: EnvCfg) -> TorchEnv:
 def changes_scene(run: Run, task: Task, cfg: EnvCfg) -> bool:
     own_settings = _changed(run.config["task"], task_settings(task)) - Task.__dataclass_fields__.keys()
     randomize = plain(with_task_defaults(cfg, task).randomize, "env.randomize")
-    return bool(own_settings or _changes_code(run, task) or (randomize and randomize != run.config["env"]["randomize"]))
-
-
-def _changes_code(run: Run, task: Task) -> bool:
-    copy = run.folder / "task.py"
-    return copy.is_file() and task_code(task) != copy.read_bytes()
+    return bool(own_settings or task._edited or (randomize and randomize != run.config["env"]["randomize"]))
 
 
 def require_same_networks(run: Run, cfg: TrainCfg) -> None:
@@ -77,14 +71,14 @@ def rank_state(learner: "Learner") -> dict[str, Any]:
     return on_host
 
 
-def resume(run: Run, checkpoint: dict[str, Any], cfg: TrainCfg, learner: "Learner") -> None:
+def resume(checkpoint: dict[str, Any], cfg: TrainCfg, learner: "Learner") -> None:
     """Load the checkpoint, and then apply the settings that differ from those that it was saved under."""
     env, ranks = learner.env, learner.ranks
     try:
         saved, settings = checkpoint["config"], plain(env.cfg, "env")
         changes = [f"env.{key}" for key in _OF_THE_EPISODES if settings[key] != saved["env"][key]]
         changes += [f"task.{key}" for key in _changed(saved["task"], task_settings(env.task)) - {"reward_weights"}]
-        changes += ["the task's code"] * _changes_code(run, env.task)
+        changes += ["the task's code or model"] * env.task._edited
         states = checkpoint["ranks"]
         own = states[ranks.rank % len(states)]
         changes += ["the number of ranks"] * (len(states) != ranks.size)

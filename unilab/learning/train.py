@@ -87,7 +87,7 @@ class _Trainer:
             painter = Painter() if cfg.video_interval and ranks.rank == 0 else None
             self._build(parent)
             if parent:
-                restore.resume(parent, checkpoint, cfg, self.learner)
+                restore.resume(checkpoint, cfg, self.learner)
             else:
                 self.env._program.stagger_time_limits()
         if parent is None and ranks.size > 1:
