@@ -96,5 +96,5 @@ class Dump:
         for name in ("time", "ctrl", *WRITABLE_FIELDS):
             nominal = getattr(rest, name)
             shape = (len(rows["step"]), *np.shape(nominal))
-            rows[name] = arrays.get(f"rows/{name}", np.broadcast_to(nominal, shape)).reshape(shape)
+            rows[name] = arrays.get(f"rows/{name}", np.full(shape, nominal)).reshape(shape)
         return cls(model, header.fault, rows)

@@ -32,9 +32,7 @@ class Painter:
 
     def paint(self, model: mujoco.MjModel, poses: Sequence[Mapping[str, Any]], rate: float, path: Path) -> None:
         """Each pose holds tensors or arrays, as `take_pose` gives them."""
-        arrays = {
-            name: torch.stack([torch.asarray(x[name], copy=True) for x in poses]).cpu().numpy() for name in poses[0]
-        }
+        arrays = {name: torch.stack([torch.as_tensor(x[name]) for x in poses]).cpu().numpy() for name in poses[0]}
         try:
             with tempfile.TemporaryDirectory() as name, replacing(path) as partial:
                 folder = Path(name)
