@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,3 +50,46 @@ def test_a_released_dump_replays(capsys):
     status, found = diagnose(capsys, "replay", FIXTURES / "dump_v1.npz")
     assert (status, found["env"], found["recorded_steps"], found["c_engine_fails"]) == (1, 2, [1, 6], True)
     assert (found["first_wrong"]["step"], found["first_wrong"]["joint"]) == (6, "hinge")
+
+
+# Each was trained for 3 iterations of 8 steps in 4 envs. Its actions.npz has three steps of observations for two envs,
+# and the actions that the policy gave for them in turn.
+KINDS = ["sac", "gru", "lstm", "cnn", "cnn_lstm", "velocity", "velocity_mjwarp", "file_task", "velocity_subclass"]
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    if "cnn" in request.param or "mjwarp" in request.param:
+        pytest.importorskip("mujoco_warp")
+    return shutil.copytree(FIXTURES / f"{request.param}_v1", Path(request.param))
+
+
+def recorded_steps(folder):
+    arrays = dict(np.load(folder / "actions.npz"))
+    return [
+        ({group: x[step] for group, x in arrays.items() if group != "actions"}, arrays["actions"][step])
+        for step in range(3)
+    ]
+
+
+def test_each_kind_of_released_run_gives_its_actions(kind):
+    _, policy = unilab.load(kind, num_envs=2, backend="cpu")
+    for obs, actions in recorded_steps(kind):
+        got = policy({group: torch.tensor(x) for group, x in obs.items()})
+        np.testing.assert_allclose(got, actions, rtol=1e-5, atol=1e-5)
+
+
+def test_each_kind_of_released_run_resumes_its_episodes(kind, capsys):
+    assert cli(capsys, "train", f"resume={kind}", "iterations=4", "keep_checkpoints=2")["env_steps"] == 4 * 4 * 8
+    before, after = (checkpoint(kind, i)["ranks"][0]["env"]["tensors"] for i in (3, 4))
+    assert (after["buffer/env/episode_step"] == before["buffer/env/episode_step"] + 8).any()
+    assert after["buffer/env/total_steps"] == 32
+
+
+def test_each_kind_of_released_run_exports(kind, capsys):
+    session = pytest.importorskip("onnxruntime").InferenceSession(cli(capsys, "export", kind)["path"])
+    memory = {x.name: np.zeros((2, x.shape[1]), np.float32) for x in session.get_inputs() if x.name.endswith("_in")}
+    for obs, actions in recorded_steps(kind):
+        got, *carried = session.run(None, {"obs": obs.pop("policy"), **obs, **memory})
+        memory = dict(zip(memory, carried, strict=True))
+        np.testing.assert_allclose(got, actions, rtol=1e-5, atol=1e-5)
