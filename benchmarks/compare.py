@@ -1,6 +1,6 @@
 """Times the bare engine, unilab's env, its PPO training and the peers, in interleaved rounds of one run.
 
-python benchmarks/compare.py [SUITE ...] [--peers DIR] [--json FILE]
+python benchmarks/compare.py [SUITE ...] [--peers DIR] [--against CHECKOUT] [--json FILE]
 
 With no SUITE, all that need no GPU. Those with peers need --peers: a folder outside the repository, in which uv then
 makes a throwaway environment for each. docs/performance.md says what differs between the contenders.
@@ -28,8 +28,8 @@ import torch
 import unilab
 from unilab.backends.mujoco_batch import usable_cores
 from unilab.cli.overrides import training_config
+from unilab.learning.algos.registry import make_learner
 from unilab.learning.ranks import Ranks
-from unilab.learning.rsl_adapter import make_learner
 from unilab.tasks.cartpole import Cartpole
 
 Contender = Callable[[], float]
@@ -55,9 +55,11 @@ class Suite:
     """unilab runs on the scene of the first of these, with its solver, colliders and time step."""
     substeps: int | None = None
     variants: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """More contenders: an "env" or a "PPO training", with its own settings. `tf32` is the algorithm's."""
 
 
 _COMPILED = {"env, compiled": {"compile": True}}
+_TRAINING_OPTIONS = {"PPO training, compiled": {"compile": True}, "PPO training, TF32": {"tf32": True}}
 SUITES = {
     "cartpole": Suite("cartpole", 4096, 40, variants=_COMPILED),
     "go1": Suite("go1", 1024, 20, variants=_COMPILED),
@@ -65,6 +67,7 @@ SUITES = {
     "peers-warp-cartpole": Suite("cartpole", 256, 20, "mjwarp", peers=("mjlab", "reaf-sim"), substeps=5),
     "peers-warp-go1": Suite("go1", 64, 4, "mjwarp", peers=("mjlab", "reaf-sim"), substeps=4),
     "gpu-go1": Suite("go1", 4096, 50, "mjwarp", "cuda"),
+    "gpu-go1-options": Suite("go1", 4096, 50, "mjwarp", "cuda", variants=_COMPILED | _TRAINING_OPTIONS),
     "gpu-g1": Suite("g1", 4096, 50, "mjwarp", "cuda"),
 }
 
@@ -124,13 +127,17 @@ def ours(suite: Suite, scene: Path | None) -> dict[str, Contender]:
         engines["bare, refreshed"] = bare.on_threads(*job, usable_cores(), refresh=True)
     count = suite.steps * suite.num_envs
     contenders = {name: lambda play=play: count / play() for name, play in engines.items()} | contenders
-    contenders |= {name: stepping(make_env(suite, scene, **cfg)) for name, cfg in suite.variants.items()}
-    if scene is None:
-        words = [f"task={suite.task}", f"backend={suite.backend}", f"env.device={suite.device}"]
-        algo = training_config(words, None).algo
-        learner = make_learner(make_env(suite, None), algo, Ranks())
-        contenders["PPO training"] = timed(learner.env, algo.steps_per_env, lambda: learner.iterate(0))
+    variants = suite.variants if scene else {"PPO training": {}} | suite.variants
+    for name, cfg in variants.items():
+        contenders[name] = training(suite, **cfg) if name.startswith("PPO") else stepping(make_env(suite, scene, **cfg))
     return contenders
+
+
+def training(suite: Suite, tf32: bool = False, **cfg: Any) -> Contender:
+    words = [f"task={suite.task}", f"backend={suite.backend}", f"env.device={suite.device}", f"algo.tf32={tf32}"]
+    algo = training_config(words, None).algo
+    learner = make_learner(make_env(suite, None, **cfg), algo, Ranks())
+    return timed(learner.env, algo.steps_per_env, lambda: learner.iterate(0))
 
 
 def peer(name: str, suite: Suite, scene: Path, folder: Path, stack: contextlib.ExitStack) -> Contender:
@@ -155,12 +162,39 @@ def peer(name: str, suite: Suite, scene: Path, folder: Path, stack: contextlib.E
     return contender
 
 
-def measure(suite: Suite, rounds: int, peers: Path | None) -> dict[str, dict[str, float]]:
+_SERVE = """
+import compare, sys
+suite = compare.SUITES[sys.argv[1]]
+suite.variants.clear()
+contenders = compare.ours(suite, None)
+print(flush=True)
+for line in sys.stdin:
+    print(contenders[line.strip()](), flush=True)
+"""
+
+
+def other_checkout(folder: Path, suite: str, stack: contextlib.ExitStack) -> dict[str, Contender]:
+    """That checkout's own contenders, on its own model, in a process that waits while it is not its turn."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(folder / "benchmarks")])}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    worker = subprocess.Popen([sys.executable, "-c", _SERVE, suite], cwd=folder, env=environment, **pipes)
+    stack.enter_context(worker).stdout.readline()
+
+    def play(name: str) -> float:
+        worker.stdin.write(name + "\n")
+        return float(worker.stdout.readline() or sys.exit(f"The benchmark in {folder} failed."))
+
+    return {f"{name}, other": lambda name=name: play(name) for name in ("bare", "env", "PPO training")}
+
+
+def measure(
+    name: str, suite: Suite, rounds: int, peers: Path | None, against: Path | None
+) -> dict[str, dict[str, float]]:
     """Each ratio is taken within a round, since this machine's speed drifts."""
     with contextlib.ExitStack() as stack:
         scene = Path(stack.enter_context(tempfile.TemporaryDirectory()), "scene.xml") if suite.peers else None
         theirs = {f"{name} (PyPI)": peer(name, suite, scene, peers, stack) for name in suite.peers}
-        contenders = ours(suite, scene) | theirs
+        contenders = ours(suite, scene) | theirs | (other_checkout(against, name, stack) if against else {})
         table = [{name: contender() for name, contender in contenders.items()} for _ in range(rounds + 1)][1:]
     results = {}
     for name in contenders:
@@ -174,8 +208,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
     parser.add_argument("--peers", type=lambda text: Path(text).resolve(), metavar="DIR")
+    parser.add_argument("--against", type=lambda text: Path(text).resolve(), metavar="CHECKOUT", help="of unilab")
+    parser.add_argument("--plain", action="store_true", help="leave out the variants, such as compile=true")
     parser.add_argument("--rounds", type=int, default=9, help="after one to warm up")
-    parser.add_argument("--rehearse", action="store_true", help="a few envs and steps, on the CPU, and no variants")
+    parser.add_argument("--rehearse", action="store_true", help="a few envs and steps, on the CPU, and no compiling")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
     names = args.suites or [name for name, x in SUITES.items() if x.device == "cpu" and (args.peers or not x.peers)]
@@ -186,15 +222,18 @@ def main() -> None:
     results = {}
     for name in names:
         suite = SUITES[name]
+        if args.plain or args.rehearse:  # compiling takes minutes
+            kept = {name: cfg for name, cfg in suite.variants.items() if args.rehearse and "compile" not in cfg}
+            suite = dataclasses.replace(suite, variants=kept)
         if args.rehearse:
-            suite = dataclasses.replace(suite, num_envs=4, steps=3, device="cpu", variants={})
+            suite = dataclasses.replace(suite, num_envs=4, steps=3, device="cpu")
         hardware = torch.cuda.get_device_name() if suite.device == "cuda" else f"{usable_cores()} cores"
         print(f"{name}: {suite.num_envs} envs on {suite.backend} ({hardware}), in env steps per second", flush=True)
-        rows = measure(suite, args.rounds, args.peers)
+        rows = measure(name, suite, args.rounds, args.peers, args.against)
         for contender, row in rows.items():
             rates = "{median:>10,.0f} ({low:,.0f} to {high:,.0f})".format(**row)
             ratios = "{of_bare:.2f} of bare ({of_bare_low:.2f} to {of_bare_high:.2f})".format(**row)
-            print(f"  {contender:<18}{rates:<36}{ratios}", flush=True)
+            print(f"  {contender:<24}{rates:<36}{ratios}", flush=True)
         results[name] = {"hardware": hardware, "num_envs": suite.num_envs, "contenders": rows}
     if args.json:
         args.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -1,7 +1,8 @@
 """How long `unilab train task=go1` takes to a tracking error of 0.15 m/s: python benchmarks/time_to_walk.py
 
 It trains without a pause, and afterwards scores the checkpoints as `unilab eval RUN episodes=200 env.seed=1` would.
-A checkpoint's time runs from the start of the process until its file was written.
+One that is far off in 16 episodes is passed over. A checkpoint's time runs from the start of the process until its
+file was written.
 """
 
 import argparse
@@ -20,36 +21,56 @@ from unilab.learning.evaluate import evaluate
 TARGET = 0.15
 
 
+def score(path: Path, episodes: int, backend: str, device: str | None) -> dict[str, float]:
+    env, policy = unilab.load(path, num_envs=episodes, seed=1, backend=backend, device=device)
+    with env:
+        metrics: dict[str, float] = evaluate(env, policy, episodes)["metrics"]
+    return metrics
+
+
+def time_to_walk(args: argparse.Namespace, seed: int, run: Path) -> dict[str, float]:
+    words = ["task=go1", f"backend={args.backend}", f"env.seed={seed}", f"max_seconds={args.max_seconds}"]
+    words += ["checkpoint_interval=10", "keep_checkpoints=1000"]
+    words += [f"iterations={args.iterations}"] if args.iterations else []
+    words += ["env.device=cpu", "env.num_envs=4", "env.max_episode_seconds=0.2", "iterations=1"] * args.rehearse
+    episodes, device = (4, "cpu") if args.rehearse else (200, None)
+    began = time.time()
+    subprocess.run([sys.executable, "-m", "unilab", "train", f"run_dir={run}", *words], check=True)
+    paths = sorted(run.glob("checkpoint_*.pt"))[1:]
+    for path in paths:
+        if path != paths[-1] and score(path, 16, args.backend, device)["tracking_error"] > 1.5 * TARGET:
+            continue
+        metrics = score(path, episodes, args.backend, device)
+        result = {
+            "seed": seed,
+            "seconds": path.stat().st_mtime - began,
+            "env_steps": torch.load(path, weights_only=True)["env_steps"],
+            "tracking_error": metrics["tracking_error"],
+            "falls": metrics["terminated"],
+            "reached": metrics["tracking_error"] <= TARGET,
+        }
+        print(json.dumps(result), flush=True)
+        if result["reached"]:
+            break
+    return result
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", default="cpu")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="the median run is reported")
     parser.add_argument("--max-seconds", type=float, default=240)
+    parser.add_argument("--iterations", type=int, help="by default the preset's")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="a new folder for the runs")
     parser.add_argument("--rehearse", action="store_true", help="one tiny iteration, on the CPU")
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
-    words = ["task=go1", f"backend={args.backend}", f"max_seconds={args.max_seconds}"]
-    words += ["checkpoint_interval=10", "keep_checkpoints=1000"]
-    words += ["env.device=cpu", "env.num_envs=4", "env.max_episode_seconds=0.2", "iterations=1"] * args.rehearse
-    episodes, device = (4, "cpu") if args.rehearse else (200, None)
-    with tempfile.TemporaryDirectory() as run:
-        began = time.time()
-        subprocess.run([sys.executable, "-m", "unilab", "train", f"run_dir={run}", *words], check=True)
-        for path in sorted(Path(run).glob("checkpoint_*.pt"))[1:]:
-            env, policy = unilab.load(path, num_envs=episodes, seed=1, backend=args.backend, device=device)
-            with env:
-                metrics = evaluate(env, policy, episodes)["metrics"]
-            result = {
-                "seconds": path.stat().st_mtime - began,
-                "env_steps": torch.load(path, weights_only=True)["env_steps"],
-                "tracking_error": metrics["tracking_error"],
-                "falls": metrics["terminated"],
-                "reached": metrics["tracking_error"] <= TARGET,
-            }
-            print(json.dumps(result), flush=True)
-            if result["reached"]:
-                break
+    with tempfile.TemporaryDirectory() as scratch:
+        results = [time_to_walk(args, seed, Path(args.keep or scratch, f"seed{seed}")) for seed in args.seeds]
+    median = sorted(results, key=lambda x: (not x["reached"], x["env_steps"]))[len(results) // 2]
+    print(f"The median: {json.dumps(median)}")
     if args.json:
-        args.json.write_text(json.dumps(result) + "\n")
+        args.json.write_text(json.dumps(median) + "\n")
 
 
 if __name__ == "__main__":

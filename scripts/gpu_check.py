@@ -24,6 +24,7 @@ def parts(rehearse: bool, result: Path) -> dict[str, list[str]]:
         "go1": ["benchmarks/compare.py", "gpu-go1", "--rounds=5", *measuring],
         "waits": ["benchmarks/waits.py", *measuring],
         "training": ["benchmarks/time_to_walk.py", "--backend=mjwarp", "--max-seconds=90", *measuring],
+        "options": ["benchmarks/compare.py", "gpu-go1-options", "--rounds=5", *measuring],  # compile, and TF32
         "g1": ["benchmarks/compare.py", "gpu-g1", "--rounds=5", *measuring],
         # Naming the device makes the tests fail, rather than skip, if it is missing.
         "tests": ["-m", "pytest", "-q", "-m", "cuda", f"--gpu-device={'cpu' if rehearse else 'cuda'}"],

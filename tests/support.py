@@ -16,6 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import unilab
 from unilab.cli.main import main
+from unilab.cli.overrides import training_config
+from unilab.learning.algos.registry import make_learner
+from unilab.learning.ranks import Ranks
 from unilab.tasks.cartpole import Cartpole
 from unilab.tasks.parts import noisy, push
 
@@ -114,6 +117,11 @@ class Counter(Cartpole):
 
 def build(task, num_envs=4, **cfg):
     return unilab.TorchEnv(task, unilab.EnvCfg(num_envs=num_envs, **{"backend": "cpu", **cfg}))
+
+
+def learner_for(env, *settings, algo="ppo"):
+    cfg = training_config([f"algo={algo}", "backend=cpu", *(f"algo.{setting}" for setting in settings)], None)
+    return make_learner(env, cfg.algo, Ranks())
 
 
 def only(env, *ids):

@@ -55,13 +55,14 @@ def test_a_released_dump_replays(capsys):
 # Each was trained for 3 iterations of 8 steps in 4 envs. Its actions.npz has three steps of observations for two envs,
 # and the actions that the policy gave for them in turn.
 KINDS = ["sac", "gru", "lstm", "cnn", "cnn_lstm", "velocity", "velocity_mjwarp", "file_task", "velocity_subclass"]
+KINDS = [*(f"{kind}_v1" for kind in KINDS), "lstm_v2"]
 
 
 @pytest.fixture(params=KINDS)
 def kind(request):
     if "cnn" in request.param or "mjwarp" in request.param:
         pytest.importorskip("mujoco_warp")
-    return shutil.copytree(FIXTURES / f"{request.param}_v1", Path(request.param))
+    return shutil.copytree(FIXTURES / request.param, Path(request.param))
 
 
 def recorded_steps(folder):
@@ -93,3 +94,17 @@ def test_each_kind_of_released_run_exports(kind, capsys):
         got, *carried = session.run(None, {"obs": obs.pop("policy"), **obs, **memory})
         memory = dict(zip(memory, carried, strict=True))
         np.testing.assert_allclose(got, actions, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["velocity", "velocity_mjwarp"])
+def test_a_released_env_state_loads_into_todays_task(name):
+    """Its model has since gained the feet's force sensors."""
+    engine = {"backend": "mjwarp", "device": "cpu"} if "mjwarp" in name else {"backend": "cpu"}
+    pytest.importorskip("mujoco_warp" if "mjwarp" in name else "mujoco")
+    state = checkpoint(FIXTURES / f"{name}_v1", 3)["ranks"][0]["env"]
+    then, now = unilab.load(FIXTURES / f"{name}_v1", **engine)[0], unilab.make("velocity", num_envs=4, **engine)
+    for env in (then, now):
+        env.load_state_dict(state)
+    steps = [env.step(torch.ones(4, 12)) for env in (then, now)]
+    assert now.sim.model.nsensor == then.sim.model.nsensor + 4 and now.sim.total_steps == 25
+    torch.testing.assert_close(steps[1].obs["policy"], steps[0].obs["policy"], rtol=1e-4, atol=1e-4)

@@ -9,6 +9,18 @@ import numpy as np
 BLOW_UPS = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC", "CTRL")]
 """The warnings that mean divergence. On a huge control the engine would carry on with all of that env's motors off."""
 
+_SENSOR = mujoco.mjtSensor
+_KINEMATIC_SENSORS = [
+    int(getattr(_SENSOR, f"mjSENS_{name}"))
+    for name in (
+        *("VELOCIMETER", "GYRO", "MAGNETOMETER", "RANGEFINDER", "JOINTPOS", "JOINTVEL", "TENDONPOS", "BALLQUAT"),
+        *("BALLANGVEL", "FRAMEPOS", "FRAMEQUAT", "FRAMEXAXIS", "FRAMEYAXIS", "FRAMEZAXIS", "FRAMELINVEL"),
+        *("FRAMEANGVEL", "SUBTREECOM", "SUBTREELINVEL", "SUBTREEANGMOM", "INSIDESITE", "CLOCK"),
+    )
+]
+_FOUND, _FORCE = 1, 2  # a contact sensor's first two kinds of data, as bits
+_MAX_FORCE, _NET_FORCE = 2, 3  # the ways to reduce its contacts that cannot leave out one that pushes
+
 
 def model_field(model: mujoco.MjModel, name: str) -> Any:
     """`model.body_mass` for "body_mass", `model.opt.gravity` for "opt.gravity"."""
@@ -28,6 +40,24 @@ def can_collide(model: mujoco.MjModel) -> np.ndarray:
     weld = model.body_weldid[model.geom_bodyid]
     pairs: np.ndarray = (affine | affine.T) & (weld[:, None] != weld)
     return pairs
+
+
+def needs_full_refresh(model: mujoco.MjModel) -> bool:
+    """Whether a position or velocity sensor needs collisions or transmissions, which triples a refresh's cost."""
+    refreshed = model.sensor_needstage <= int(mujoco.mjtStage.mjSTAGE_VEL)
+    return not np.isin(model.sensor_type[refreshed], _KINEMATIC_SENSORS).all()
+
+
+def contact_force_columns(model: mujoco.MjModel) -> dict[int, tuple[int, int]]:
+    """For each sensor that reads a contact force, where that starts and stops in `sensordata`."""
+    columns = {}
+    for sensor, start in enumerate(model.sensor_adr.tolist()):
+        kind, (data, reduction) = model.sensor_type[sensor], model.sensor_intprm[sensor, :2].tolist()
+        if kind == _SENSOR.mjSENS_TOUCH:
+            columns[sensor] = start, start + 1
+        elif kind == _SENSOR.mjSENS_CONTACT and data & _FORCE and reduction in (_MAX_FORCE, _NET_FORCE):
+            columns[sensor] = start + (data & _FOUND), start + (data & _FOUND) + 3
+    return columns
 
 
 def geom_label(model: mujoco.MjModel, geom: int) -> str:

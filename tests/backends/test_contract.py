@@ -35,7 +35,7 @@ class HidesBlowUps(MujocoBackend):
 
 
 @pytest.mark.parametrize(
-    ("backend", "rule"), [(StalePoses, "writes read back"), (ResetsEveryEnv, "a reset"), (HidesBlowUps, "a blow up")]
+    ("backend", "rule"), [(StalePoses, "leave fields fresh"), (ResetsEveryEnv, "a reset"), (HidesBlowUps, "a blow up")]
 )
 def test_the_contract_catches_a_broken_backend(backend, rule):
     unilab.register_backend("broken", backend)

@@ -71,6 +71,63 @@ class ListIndex(Sound):
         return {"policy": {"swapped": swapped}}
 
 
+class HostConstant(Sound):
+    def setup(self, sim):
+        super().setup(sim)
+        self.scales = torch.tensor([1.0, 2.0])  # finds: wrong device
+
+    def rewards(self, sim):
+        doubled = 2 * self.scales
+        return {"x": (sim.qpos * doubled).sum(dim=1)}
+
+
+class HostReward(Sound):
+    def rewards(self, sim):
+        return {
+            "fine": sim.time,
+            "alive": torch.ones(sim.num_envs),  # finds: wrong device
+        }
+
+
+class HostControl(Sound):
+    def act(self, sim, action):
+        return torch.zeros(action.shape)  # finds: wrong device
+
+
+class WritesFromTheHost(Sound):
+    def reset(self, sim, mask):
+        sim.write("qvel", torch.zeros(sim.qvel.shape), mask)  # finds: wrong device
+
+
+class NumpyInSetup(Sound):
+    def setup(self, sim):
+        super().setup(sim)
+        self.widest = float(sim.qpos.abs().max())  # a wait does no harm here
+        self.start = sim.qpos.numpy().copy()  # finds: host read
+
+
+class NewTensor(Sound):
+    def rewards(self, sim):
+        return {"x": sim.time * sim.time.new_tensor(0.5)}  # finds: host copy
+
+
+class AsTensor(Sound):
+    def rewards(self, sim):
+        return {"x": sim.time * torch.as_tensor(0.5, device=sim.device)}  # finds: host copy
+
+
+class ConstantInAStep(Sound):
+    def rewards(self, sim):
+        return {"x": sim.qpos @ sim.tensor([1.0, 2.0])}  # finds: host copy
+
+
+class Solves(Sound):
+    def measure(self, sim):
+        matrix = torch.diag_embed(1 + sim.qvel.square())
+        self.goal.copy_(torch.linalg.solve_ex(matrix, sim.qpos)[0])  # as the advice has it
+        self.goal.copy_(torch.linalg.solve(matrix, sim.qpos))  # finds: blocking solver
+
+
 class Rebinds(Sound):
     def measure(self, sim):
         speed = sim.qvel.norm(dim=1)
@@ -155,6 +212,6 @@ class OnlyOnTheHost(Sound):
         return {
             "policy": {
                 "qvel": sim.qvel,
-                "odd": sim.time + sim._backend.capabilities.on_host,  # finds: backends disagree
+                "odd": sim.time + hasattr(sim._backend, "_batch"),  # finds: backends disagree
             }
         }

@@ -238,7 +238,8 @@ def test_c9_one_seed_gives_one_run_across_processes():
         main(["train", "task=velocity", "backend=cpu", "task.terrain={kinds:[bumps],levels:1}", "env.num_envs=8",
               "iterations=3", f"env.seed={sys.argv[1]}", f"run_dir={sys.argv[2]}"])
         actor = torch.load(f"{sys.argv[2]}/checkpoint_000003.pt")["learner"]["actor_state_dict"]
-        parts = env.sim.param("body_mass"), torch.tensor(env.sim.model.hfield_data), path, actor["mlp.0.weight"]
+        masses, ground = env.sim.param("body_mass"), torch.tensor(env.sim.model.hfield_data)
+        parts = masses, ground, path, actor["network.mlp.0.weight"]
         print(*(hashlib.sha256(part.numpy().tobytes()).hexdigest() for part in parts))
     """
     results = [python("-c", script, seed, folder) for seed, folder in ((7, "a"), (7, "b"), (8, "c"))]

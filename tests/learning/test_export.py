@@ -9,6 +9,7 @@ import torch
 import unilab
 from support import Busy, cli, constant
 from unilab.learning import train
+from unilab.learning.policy import WithMemory
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -47,8 +48,8 @@ def test_c15_the_file_the_loaded_policy_and_the_trainers_agree(capsys, monkeypat
     monkeypatch.setattr(train._Trainer, "finish", lambda trainer: trainers.append(trainer))
     cli(capsys, "train", f"task={__file__}:FarFromZero", *SMALL, "iterations=3", *settings)
     session, _ = exported(capsys)
-    trained = trainers[0].learner.alg.get_policy().eval()
-    trained.reset()
+    learner = trainers[0].learner
+    trained = learner.alg.get_policy().eval() if "algo=sac" in settings else WithMemory(learner.actor)
     env, policy = unilab.load("run", num_envs=20, backend="cpu")
     memory = {x.name: np.zeros((20, x.shape[1]), np.float32) for x in session.get_inputs() if x.name.endswith("_in")}
     assert bool(memory) == ("algo=ppo_recurrent" in settings)

@@ -35,7 +35,8 @@ def test_ten_iterations_equal_five_and_a_resume_of_five_in_a_new_process(capsys)
     assert result.returncode == 0 and result.stderr.count("from iteration 5.\n") == len(ALGOS), result.stderr
     for name in ALGOS:
         assert_same_training(checkpoint(f"{name}5", 10), checkpoint(f"{name}10", 10))
-        actors = [checkpoint(f"{name}5", x)["learner"]["actor_state_dict"]["mlp.0.weight"] for x in (0, 5, 10)]
+        first = "mlp.0.weight" if "sac" in name else "network.mlp.0.weight"
+        actors = [checkpoint(f"{name}5", x)["learner"]["actor_state_dict"][first] for x in (0, 5, 10)]
         assert torch.equal(*actors[:2]) == (name == "sac_in_warm_up") and not torch.equal(*actors[1:])
 
 
@@ -43,7 +44,7 @@ def test_a_new_learning_rate_or_reward_weight_takes_effect(capsys):
     cli(capsys, "train", *BUSY, "algo.desired_kl=null", "iterations=1", "run_dir=run")
     cli(capsys, "train", "resume=run", "iterations=2", "algo.learning_rate=0.007", "task.reward_weights.impulse=3")
     saved = checkpoint("run", 2)
-    assert saved["learner"]["optimizer_state_dict"]["param_groups"][0]["lr"] == 0.007
+    assert saved["learner"]["optimizer_state_dict"]["learning_rate"] == pytest.approx(0.007)
     buffers = saved["ranks"][0]["env"]["tensors"]
     assert buffers["buffer/weight/impulse"] == 3 and buffers["buffer/weight/jerk"] == pytest.approx(1.01**12)
 
@@ -87,7 +88,7 @@ def test_c13_a_resume_keeps_the_normaliser_the_curriculum_and_the_policy(capsys)
     assert "learner is restored, but episodes start afresh, as env.backend, env.num_envs" in capsys.readouterr().err
     before, after = checkpoint("run", 10), checkpoint("branch", 10)
     torch.testing.assert_close(after["learner"]["actor_state_dict"], before["learner"]["actor_state_dict"])
-    assert after["learner"]["actor_state_dict"]["obs_normalizer.count"] == 10 * 6 * 8
+    assert after["learner"]["actor_state_dict"]["normalizers.0.count"] == 10 * 6 * 8
     assert after["ranks"][0]["env"]["tensors"]["buffer/weight/jerk"] == pytest.approx(1.01**60)
     (env, first), (_, second) = (unilab.load(run, backend="cpu") for run in ("run", "branch"))
     assert torch.equal(first(env.get_observations()), second(env.get_observations()))

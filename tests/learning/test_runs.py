@@ -54,7 +54,7 @@ def test_a_run_holds_its_config_versions_logs_and_a_safe_checkpoint(capsys):
     assert json.loads(Path("run/run.json").read_text())["versions"]["mujoco"] == mujoco.__version__
     assert yaml.safe_load(Path("run/config.yaml").read_text())["env"]["sim_dt"] == 0.005
     checkpoint = torch.load("run/checkpoint_000002.pt", weights_only=True)
-    assert (checkpoint["version"], checkpoint["iteration"], checkpoint["env_steps"]) == (1, 2, 2 * 8 * 24)
+    assert (checkpoint["version"], checkpoint["iteration"], checkpoint["env_steps"]) == (2, 2, 2 * 8 * 24)
     tags = set(EventAccumulator("run").Reload().Tags()["scalars"])
     assert tags >= {"reward/impulse", "reward/jerk", "termination/swung", "termination/time_limit", "metric/x"}
     assert tags >= {"metric/landed", "episode/return", "faults/diverged", "loss/value", "speed/steps_per_second"}
@@ -65,11 +65,10 @@ def test_a_loaded_policy_is_the_trained_network_and_deterministic(capsys):
     env, policy = unilab.load("run", num_envs=3, backend="cpu")
     weights = torch.load("run/checkpoint_000002.pt")["learner"]["actor_state_dict"]
     obs = env.get_observations()
-    x = (obs["policy"] - weights["obs_normalizer._mean"]) / (weights["obs_normalizer._std"] + 0.01)
+    x = (obs["policy"] - weights["normalizers.0.mean"]) / (weights["normalizers.0.var"].sqrt() + 0.01)
     for layer in (0, 2, 4):
-        x = (torch.nn.functional.elu(x) if layer else x) @ weights[f"mlp.{layer}.weight"].T + weights[
-            f"mlp.{layer}.bias"
-        ]
+        x = torch.nn.functional.elu(x) if layer else x
+        x = x @ weights[f"network.mlp.{layer}.weight"].T + weights[f"network.mlp.{layer}.bias"]
     torch.testing.assert_close(policy(obs), x)
     assert torch.equal(policy(obs), policy(obs))
 
@@ -151,7 +150,7 @@ class RunsCode:
         (lambda run: [path.unlink() for path in run.glob("*.pt")], "has no checkpoint"),
         (lambda run: os.truncate(run / "checkpoint_000002.pt", 5000), "checkpoint_000002.pt is damaged"),
         (lambda run: torch.save({"version": 1, "x": RunsCode()}, run / "checkpoint_000002.pt"), "is damaged"),
-        (lambda run: torch.save({"version": 2}, run / "checkpoint_000002.pt"), "format 2.*Upgrade"),
+        (lambda run: torch.save({"version": 3}, run / "checkpoint_000002.pt"), "format 3.*Upgrade"),
         (lambda run: os.truncate(run / "config.yaml", 40), "config.yaml is cut off"),
         (lambda run: os.truncate(run / "run.json", 40), "is damaged"),
         (lambda run: os.truncate(run / "model.mjb.gz", 40), "Cannot read the run's model"),

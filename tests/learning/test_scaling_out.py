@@ -20,7 +20,7 @@ from unilab.cli.main import main
 from unilab.learning import train
 
 def finish(trainer, finish=train._Trainer.finish):
-    torch.save(trainer.learner.alg.save(), f"{trainer.progress.run_dir.name}.rank{os.environ['RANK']}")
+    torch.save(trainer.learner.shared_state(), f"{trainer.progress.run_dir.name}.rank{os.environ['RANK']}")
     finish(trainer)
 
 train._Trainer.finish = finish
@@ -54,7 +54,7 @@ def test_two_ranks_share_weights_and_normalisers_and_resume_bit_for_bit():
             torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=0)
         states = [rank["env"]["tensors"]["backend/engine"] for rank in checkpoint(f"{name}10", 10)["ranks"]]
         assert not torch.equal(*states)
-    assert checkpoint("ppo10", 10)["learner"]["actor_state_dict"]["obs_normalizer.count"] == 2 * 8 * 6 * 10
+    assert checkpoint("ppo10", 10)["learner"]["actor_state_dict"]["normalizers.0.count"] == 2 * 8 * 6 * 10
     assert len(list(Path("ppo10").glob("events.*"))) == 1
 
 

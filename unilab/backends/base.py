@@ -112,6 +112,14 @@ class Backend(ABC):
     def render(self) -> None:  # noqa: B027  (optional for subclasses)
         """Draw the refreshed state into every `camera` that was asked for."""
 
+    def track_touches(self, touched: Tensor, columns: Sequence[tuple[int, int]]) -> bool:
+        """From now on, set `touched[env, i]` in each substep in which `sensordata[env, start:stop]` is not all zero.
+
+        `columns[i]` is (start, stop). The caller clears `touched`. A backend that returns False does none of this, and
+        is then stepped one substep at a time, which is slower.
+        """
+        return False
+
     @abstractmethod
     def state_dict(self) -> dict[str, Tensor]:
         """A copy of all that the next step depends on, in the engine's own precision."""

@@ -17,11 +17,12 @@ from torch import Tensor
 from unilab.backends import mjwarp_kernels as kernels
 from unilab.backends.base import DYNAMIC_FIELDS, FORCE_FIELDS, STATE_FIELDS, Backend, Capabilities, masked_copy_
 from unilab.backends.mjwarp_camera import WarpCamera
-from unilab.backends.mjwarp_limits import bytes_per_world, needs_full_refresh, room_for, upload_model
+from unilab.backends.mjwarp_limits import bytes_per_world, default_room, upload_model
 from unilab.backends.mjwarp_progress import CompileProgress
+from unilab.cuda.capture import no_garbage_collection
 from unilab.errors import NonFiniteError
 from unilab.memory import require_memory
-from unilab.models import model_field
+from unilab.models import model_field, needs_full_refresh
 
 # Beyond the fields that tasks see, one step hands these to the next.
 _CARRIED = (
@@ -55,13 +56,13 @@ class MjwarpBackend(Backend):
         self._fields: dict[str, Tensor] = {}
         self._params: dict[str, Tensor] = {}
         self._cameras: list[WarpCamera] = []
-        nconmax, njmax = room_for(model)
-        room = {"nconmax": mjwarp_nconmax or nconmax, "njmax": mjwarp_njmax or njmax}
         with wp.ScopedDevice(self._warp_device), self._progress.shown():
             self._m = upload_model(model)
             self._m.opt.warn_overflow = False  # the kernels would print; the env reports instead
             self._m.opt.deterministic = deterministic
-            require_memory(num_envs, bytes_per_world(model, room), device)
+            nconmax, njmax = default_room(model, self._m)
+            room = {"nconmax": mjwarp_nconmax or nconmax, "njmax": mjwarp_njmax or njmax}
+            require_memory(num_envs, bytes_per_world(model, self._m, room, num_envs), device)
             self._d = mjw.make_data(model, num_envs, **room)
             super().__init__(model, num_envs, device)
             self.demand = torch.zeros(kernels.DEMAND_SIZE, dtype=torch.int32, device=device)
@@ -69,6 +70,7 @@ class MjwarpBackend(Backend):
             self._wp_mask, self._wp_diverged, self._wp_overflow, self._wp_demand = map(
                 wp.from_torch, (self._mask, self.diverged, self.overflow, self.demand)
             )
+            self._touch_columns, self._touched = wp.zeros(0, dtype=wp.vec2i), wp.zeros((0, 0), dtype=wp.bool)
             if not only_renders:
                 mjw.step(self._m, self._d)  # scratch arrays that the engine keeps must not be born inside a graph
                 mjw.reset_data(self._m, self._d)
@@ -85,28 +87,37 @@ class MjwarpBackend(Backend):
         torch.nan_to_num(ctrl.detach().float(), 0.0, 0.0, 0.0, out=self._ctrl)
         for _ in range(nsteps):
             self._replay(self._substep)
-        self._replay(self._contain_faults)
-        if "cfrc_ext" in self._fields:
-            self._replay(self._solve_contact_forces)
-        self.refresh()
+        self._replay(self._finish_step)
+
+    def track_touches(self, touched: Tensor, columns: Sequence[tuple[int, int]]) -> bool:
+        self._touch_columns = wp.array(columns, dtype=wp.vec2i, device=self._warp_device)
+        self._touched = wp.from_torch(touched)
+        self._graphs.pop("_substep", None)
+        return True
 
     def reset(self, mask: Tensor) -> None:
         self._mask.copy_(mask)
         self._replay(self._reset)
 
     def refresh(self) -> None:
-        if self._fields.keys() - {*STATE_FIELDS, *FORCE_FIELDS}:
+        if self._has_derived_fields():
             self._replay(self._refresh)
+
+    def _has_derived_fields(self) -> bool:
+        return bool(self._fields.keys() - {*STATE_FIELDS, *FORCE_FIELDS})
 
     def _substep(self) -> None:
         d = self._d
         mjw.step(self._m, d)
-        wp.launch(kernels.track_demand, d.nworld, [d.nacon, d.ncollision, d.nefc, d.overflow, self._wp_demand])
+        inputs = [d.nacon, d.ncollision, d.nefc, d.overflow, d.sensordata, self._touch_columns]
+        wp.launch(kernels.after_substep, d.nworld, inputs, [self._wp_demand, self._touched])
 
-    def _contain_faults(self) -> None:
-        d, flags = self._d, [self._wp_diverged, self._wp_overflow]
-        wp.launch(kernels.flag_faults, d.nworld, [d.qpos, d.qvel, d.overflow, self._wp_mask, *flags])
-        self._restore_masked()
+    def _finish_step(self) -> None:
+        self._restore(kernels.contain_faults)
+        if "cfrc_ext" in self._fields:
+            self._solve_contact_forces()
+        if self._has_derived_fields():
+            self._refresh()
 
     def _solve_contact_forces(self) -> None:
         held = {name: wp.clone(getattr(self._d, name)) for name in (*FORCE_FIELDS, "sensordata") if name != "cfrc_ext"}
@@ -116,15 +127,14 @@ class MjwarpBackend(Backend):
             wp.copy(getattr(self._d, name), saved)
 
     def _reset(self) -> None:
-        self._restore_masked()
-        wp.launch(kernels.clear_flags, self.num_envs, [self._wp_mask, self._wp_diverged, self._wp_overflow])
+        self._restore(kernels.reset)
 
-    def _restore_masked(self) -> None:
-        mjw.reset_data(self._m, self._d, self._wp_mask)
-        for name in FORCE_FIELDS:
-            if (array := getattr(self._d, name)).size:
-                rows = array.view(wp.float32).reshape((self.num_envs, -1))
-                wp.launch(kernels.zero_rows, rows.shape, [self._wp_mask, rows])
+    def _restore(self, kernel: wp.Kernel) -> None:
+        """The engine's own reset takes six launches, so it is kept for the rarer kinds of state."""
+        m, d = self._m, self._d
+        wp.launch(kernel, d.nworld, [kernels.worlds_of(m, d), self._wp_mask, self._wp_diverged, self._wp_overflow])
+        if m.nhistory or m.nplastic or m.nflex or m.ncap:
+            mjw.reset_data(m, d, self._wp_mask)
 
     def _refresh(self) -> None:
         m, d = self._m, self._d
@@ -142,10 +152,14 @@ class MjwarpBackend(Backend):
         """Run `launches` as a graph, captured at its first use."""
         name = launches.__name__
         if name not in self._graphs:
-            with wp.ScopedDevice(self._warp_device), self._progress.shown(), wp.ScopedCapture() as capture:
-                launches()
-            self._graphs[name] = capture.graph
+            self._graphs[name] = self._capture(launches)
         self._launch(self._graphs[name])
+
+    def _capture(self, launches: Callable[[], None]) -> wp.Graph:
+        with wp.ScopedDevice(self._warp_device), self._progress.shown():
+            with no_garbage_collection(), wp.ScopedCapture() as capture:
+                launches()
+            return capture.graph
 
     def _launch(self, graph: wp.Graph) -> None:
         stream = _warp_stream(torch.cuda.current_stream(self.device)) if self.device.type == "cuda" else None
@@ -162,7 +176,8 @@ class MjwarpBackend(Backend):
         if name not in self._fields:
             self._fields[name] = self._tensor(name)
             if name not in STATE_FIELDS:
-                self._graphs.pop("_refresh", None)  # it may need more stages now
+                for stale in ("_refresh", "_finish_step"):  # they may need more stages now
+                    self._graphs.pop(stale, None)
                 self.refresh()
         return self._fields[name]
 
@@ -230,16 +245,19 @@ class MjwarpBackend(Backend):
         with wp.ScopedDevice(self._warp_device):
             d = mjw.make_data(self.model, self.num_envs, naconmax=self._d.naconmax, njmax=self._d.njmax)
             mjw.step(self._m, d)
-            with wp.ScopedCapture() as capture:
-                for _ in range(nsteps):
-                    mjw.step(self._m, d)
             for name in (*STATE_FIELDS, "qacc_warmstart"):
                 wp.copy(getattr(d, name), getattr(self._d, name))
+
+        def substeps() -> None:
+            for _ in range(nsteps):
+                mjw.step(self._m, d)
+
+        graph = self._capture(substeps)
 
         def step(ctrl: Tensor) -> None:
             if d.ctrl.size:
                 wp.to_torch(d.ctrl).copy_(ctrl)
-            self._launch(capture.graph)
+            self._launch(graph)
 
         return step
 

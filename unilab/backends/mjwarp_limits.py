@@ -1,25 +1,21 @@
 """What MuJoCo Warp will take, and how much room and work a given model needs there."""
 
 import dataclasses
+from types import SimpleNamespace
 from typing import Any
 
 import mujoco
 import mujoco_warp as mjw
 import numpy as np
 import warp as wp
+from mujoco_warp._src import collision_convex, collision_driver, solver
 
 from unilab.errors import ConfigError
 from unilab.models import can_collide
 
-_GEOM, _SENSOR = mujoco.mjtGeom, mujoco.mjtSensor
-_KINEMATIC_SENSORS = [
-    int(getattr(_SENSOR, f"mjSENS_{name}"))
-    for name in (
-        *("VELOCIMETER", "GYRO", "MAGNETOMETER", "RANGEFINDER", "JOINTPOS", "JOINTVEL", "TENDONPOS", "BALLQUAT"),
-        *("BALLANGVEL", "FRAMEPOS", "FRAMEQUAT", "FRAMEXAXIS", "FRAMEYAXIS", "FRAMEZAXIS", "FRAMELINVEL"),
-        *("FRAMEANGVEL", "SUBTREECOM", "SUBTREELINVEL", "SUBTREEANGMOM", "INSIDESITE", "CLOCK"),
-    )
-]
+_GEOM = mujoco.mjtGeom
+_ONE_TILE = 48  # degrees of freedom, beyond which the solver never keeps its rows on the chip
+_HEADROOM = 2  # over the most constraint rows that a trial uses
 
 
 def upload_model(model: mujoco.MjModel) -> mjw.Model:
@@ -34,10 +30,66 @@ def upload_model(model: mujoco.MjModel) -> mjw.Model:
         ) from None
 
 
-def needs_full_refresh(model: mujoco.MjModel) -> bool:
-    """Whether a position or velocity sensor needs collisions or transmissions, which triples a refresh's cost."""
-    refreshed = model.sensor_needstage <= int(mujoco.mjtStage.mjSTAGE_VEL)
-    return not np.isin(model.sensor_type[refreshed], _KINEMATIC_SENSORS).all()
+def default_room(model: mujoco.MjModel, m: mjw.Model) -> tuple[int | None, int | None]:
+    """(nconmax, njmax). The second is cut to the on-chip solver's limit if the scene needs far fewer rows."""
+    nconmax, njmax = room_for(model)
+    limit = _on_chip_rows(m) if solver._megakernel_supported(m) else None
+    if njmax and limit and njmax > limit and _HEADROOM * _rows_in_use(model, limit) <= limit:
+        return nconmax, limit
+    return nconmax, njmax
+
+
+def speed_notes(model: mujoco.MjModel, njmax: int | None, deterministic: bool) -> list[str]:
+    """What keeps this model from the solver that takes one launch and keeps its rows in the GPU's shared memory."""
+    with wp.ScopedDevice("cpu"):
+        m = upload_model(model)
+    njmax = njmax or default_room(model, m)[1] or 0
+    option, loses = model.opt, "loses MuJoCo Warp's one-launch solver on a GPU"
+    causes = {
+        f"integrator=discrete {loses}. Use implicitfast, if the task works with it.": (
+            option.integrator == mujoco.mjtIntegrator.mjINT_DISCRETE
+        ),
+        f"solver=CG {loses}. Use Newton.": option.solver != mujoco.mjtSolver.mjSOL_NEWTON,
+        f"env.deterministic=true {loses}. Turn it off where runs need not repeat exactly.": deterministic,
+    }
+    notes = [note for note, holds in causes.items() if holds]
+    is_elliptic = option.cone == mujoco.mjtCone.mjCONE_ELLIPTIC
+    if not notes and not solver._megakernel_supported(m):
+        way_out = "Use cone=pyramidal, or fewer joints." if is_elliptic else "Use fewer joints, and no capstans."
+        return [f"This model, with {model.nv} degrees of freedom, {loses}. {way_out}"]
+    slower = "keeps MuJoCo Warp's solver out of the GPU's on-chip memory"
+    if (limit := _on_chip_rows(m)) is None:
+        cause = "cone=elliptic" if is_elliptic and model.nv <= _ONE_TILE else f"Having {model.nv} degrees of freedom"
+        way_out = "Use cone=pyramidal." if model.nv <= _ONE_TILE else f"Fix or remove joints, down to {_ONE_TILE}."
+        notes.append(f"{cause} {slower}. {way_out}")
+    elif njmax > limit:
+        notes.append(
+            f"Room for {njmax} constraint rows {slower}. Set env.mjwarp_njmax={limit} if `unilab bench backend=mjwarp` "
+            "shows a peak well below that, or turn colliders off."
+        )
+    return notes
+
+
+def _on_chip_rows(m: mjw.Model) -> int | None:
+    """The largest njmax with which the solver works in shared memory, or None if it never does."""
+    if m.nv > _ONE_TILE or (m.opt.cone == mjw.ConeType.ELLIPTIC and (m.is_sparse or m.nv > 32)):
+        return None
+    return int(solver._ONCHIP_ROW_FACTOR * solver._onchip_rows(m, SimpleNamespace(njmax=2**20))[1])
+
+
+def _rows_in_use(model: mujoco.MjModel, enough: int) -> int:
+    """The most constraint rows in plain MuJoCo, as the scene flails or collapses from each of its poses."""
+    data, rng, peak = mujoco.MjData(model), np.random.default_rng(0), 0
+    low, high = np.where(model.actuator_ctrllimited[:, None], model.actuator_ctrlrange, [-1, 1]).T
+    for trial in range(8):
+        mujoco.mj_resetDataKeyframe(model, data, trial % (model.nkey + 1) - 1)
+        for step in range(min(round(2.0 / model.opt.timestep), 1000)):
+            if step % 20 == 0 and trial >= 2:
+                data.ctrl[:] = rng.uniform(low, high)
+            mujoco.mj_step(model, data)
+            if data.warning.number.any() or (peak := max(peak, data.nefc)) > enough:
+                return enough
+    return peak
 
 
 def room_for(model: mujoco.MjModel) -> tuple[int | None, int | None]:
@@ -60,9 +112,12 @@ def room_for(model: mujoco.MjModel) -> tuple[int | None, int | None]:
     return contacts, max(1, limits + friction + 6 * model.neq + rows_per_contact * contacts)
 
 
-def bytes_per_world(model: mujoco.MjModel, room: dict[str, int | None]) -> int:
-    """Twice the size of one world's data, since a step allocates about as much again in scratch arrays."""
-    return 2 * _size(mjw.make_data(model, 1, **room))
+def bytes_per_world(model: mujoco.MjModel, m: mjw.Model, room: dict[str, int | None], num_envs: int) -> float:
+    """One world's data, as much again for the solver's scratch arrays, and its share of convex collision's."""
+    d = mjw.make_data(model, 1, **room)
+    for_all = SimpleNamespace(ncollision=d.ncollision, naccdmax=num_envs * d.naccdmax)
+    share = collision_convex._ccd_scratch_rows(m, for_all) / max(1, for_all.naccdmax)  # a GPU's threads reuse theirs
+    return 2 * _size(d) + share * _size(collision_driver.prepare_collision_context(m, d))
 
 
 def _size(item: Any) -> int:

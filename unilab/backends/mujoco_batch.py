@@ -3,8 +3,8 @@
 import ctypes
 import os
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -12,56 +12,24 @@ import torch
 from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 from torch import Tensor
 
-from unilab.backends.base import FORCE_FIELDS, MAX_STATE, STATE_FIELDS, Backend, Capabilities, masked_copy_
+from unilab.backends.base import FORCE_FIELDS, MAX_STATE, STATE_FIELDS, Backend, Capabilities
 from unilab.backends.host_cameras import HostCameras
+from unilab.backends.mujoco_mirrors import Mirror, Writes
+from unilab.backends.mujoco_refresh import Refresher, model_for_stepping, refreshed_sensors
+from unilab.backends.mujoco_touches import TouchTracker
 from unilab.errors import CapacityError, UnilabError
 from unilab.memory import require_memory
 from unilab.models import BLOW_UPS
 
-_NONE, _VEL = int(mujoco.mjtStage.mjSTAGE_NONE), int(mujoco.mjtStage.mjSTAGE_VEL)
+_NONE = int(mujoco.mjtStage.mjSTAGE_NONE)
 _WARNING = mujoco.mjtWarning
 _OVERFLOWS = [int(_WARNING.mjWARN_CONTACTFULL), int(_WARNING.mjWARN_CNSTRFULL)]
 _STATE_OUTSIDE_ROWS = mujoco.mjtEnableBit.mjENBL_SLEEP | mujoco.mjtEnableBit.mjENBL_IPC
+_STEPPED = (*STATE_FIELDS, *FORCE_FIELDS, "sensordata")  # what a step leaves for the mirrors; a refresh gives the rest
+_OF_THE_INITIAL_STATE = {"qpos0", "body_pos", "body_quat", "eq_active0"}
 _OMP_PAUSE_SOFT = 1
 _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver statistics
 _BYTES_PER_NUMBER = 600  # per degree of freedom and per body: the state, its mirrors and a usual task's tensors
-
-
-class _Mirror(NamedTuple):
-    engine: np.ndarray
-    array: np.ndarray
-    tensor: Tensor
-    """Shares its memory with `array`."""
-
-    @classmethod
-    def of(cls, engine: np.ndarray) -> "_Mirror":
-        array = engine.astype(np.float32, order="C")
-        return cls(engine, array, torch.from_numpy(array))
-
-
-class _Writes:
-    """Values are written to the mirrors, with torch, and reach the engine before its next call."""
-
-    def __init__(self, num_envs: int) -> None:
-        self._mirrors: dict[str, _Mirror] = {}
-        self._mask = torch.zeros(num_envs, dtype=torch.bool)
-        self._envs = self._mask.numpy()
-
-    def add(self, name: str, mirror: _Mirror, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
-        self._mirrors[name] = mirror
-        masked_copy_(mirror.tensor, values, mask, columns)
-        self._mask |= mask
-
-    def flush(self) -> np.ndarray:
-        """Returns the envs that were written to."""
-        ids = np.flatnonzero(self._envs)
-        self._envs[ids] = False
-        for engine, array, _ in self._mirrors.values() if ids.size else ():
-            # Unchanged entries keep their precision. The bounding box of a world with a plane in it is 1e10 m across,
-            # and in float32 would lose whatever stands on that plane.
-            old, new = engine[ids], array[ids]
-            engine[ids] = np.where(old.astype(np.float32) == new, old, new)
-        return ids
 
 
 class MujocoBackend(Backend):
@@ -78,16 +46,19 @@ class MujocoBackend(Backend):
         data_bytes = _MJDATA_BYTES + mujoco.MjData(model).nbuffer
         require_memory(num_envs, data_bytes if persistent else _BYTES_PER_NUMBER * (model.nv + model.nbody), host)
         super().__init__(model, num_envs, host)
-        self._batch = Batch(model, num_envs, num_threads or usable_cores(), persistent)
+        stepped = model if persistent else model_for_stepping(model)
+        self._batch = Batch(stepped, num_envs, num_threads or usable_cores(), persistent)
         # An MjData that envs share could not give forces later, so they are kept from the start.
         forces = [name for name in (*FORCE_FIELDS, "sensordata") if name != "cfrc_ext"]
-        self._fields = {name: _Mirror.of(self._batch.bind(name)) for name in ("qpos", "qvel", *forces)}
-        self._params: dict[str, _Mirror] = {}
-        self._state_writes, self._param_writes = _Writes(num_envs), _Writes(num_envs)
+        self._fields = {name: Mirror.of(self._batch.bind(name)) for name in ("qpos", "qvel", *forces)}
+        self._initial_state = None if persistent or model.nhistory or model.nplastic else self._batch.state[0].copy()
+        self._params: dict[str, Mirror] = {}
+        self._state_writes, self._param_writes = Writes(num_envs), Writes(num_envs)
         self._cameras: HostCameras | None = None
-        self._stage = _NONE  # no refresh until a derived field is in use
+        self._refresher: Refresher | None = None  # until a derived field is in use
+        self._touches: TouchTracker | None = None
         self._stale = np.ones(num_envs, bool)
-        self._refreshed_sensors = np.repeat(model.sensor_needstage <= _VEL, model.sensor_dim)
+        self._refreshed_sensors = np.repeat(refreshed_sensors(model), model.sensor_dim)
         self._ctrl = self._batch.bind("ctrl")
         self._rest_torch = _torch_rester()
         self._diverged, self._overflow = self.diverged.numpy(), self.overflow.numpy()
@@ -98,7 +69,7 @@ class MujocoBackend(Backend):
         self._ctrl[:] = torch.nan_to_num(ctrl, 0.0, 0.0, 0.0).numpy(force=True)
         self._rest_torch()
         try:
-            self._batch.step(nstep=nsteps, stage=self._stage)
+            (self._touches or self._batch).step(nstep=nsteps)
         except SimulationError as error:
             if "memory" in str(error):
                 raise CapacityError(f"{self.explain_overflow(())} {error}") from None
@@ -108,15 +79,21 @@ class MujocoBackend(Backend):
         sizes = [np.abs(self._fields[name].array).max(initial=0) for name in ("qpos", "qvel")]
         if self._batch.warning.any() or not np.max(sizes) < MAX_STATE:
             self._contain_faults()
-        self._stale[:] = self._stage == _NONE
+        self._stale[:] = True
         if "cfrc_ext" in self._fields:
             self._batch.forward()
             self._fields["cfrc_ext"].array[:] = self._fields["cfrc_ext"].engine
+        self.refresh()
+
+    def track_touches(self, touched: Tensor, columns: Sequence[tuple[int, int]]) -> bool:
+        self._touches = TouchTracker(self._batch, touched.numpy(), columns)
+        return True
 
     def _update_mirrors(self) -> None:
         with np.errstate(over="ignore"):  # of a state that has blown up
-            for engine, array, _ in self._fields.values():
-                array[:] = engine
+            for name, (engine, array, _) in self._fields.items():
+                if name in _STEPPED:
+                    array[:] = engine
 
     def _contain_faults(self) -> None:
         counts = self._batch.warning[:, :, 1]
@@ -125,41 +102,57 @@ class MujocoBackend(Backend):
         self._diverged |= blown
         self._overflow |= counts[:, _OVERFLOWS].any(axis=1)
         self._batch.warning[:] = 0
-        self._batch.reset(blown, stage=self._stage)
+        self._batch.reset(blown, stage=_NONE)
         self._update_mirrors()
 
     def _flush(self) -> None:
-        for writes in (self._state_writes, self._param_writes):
-            self._stale[writes.flush()] = True
+        self._stale[self._state_writes.flush()[0]] = True
+        ids, names = self._param_writes.flush()
+        self._stale[ids] = True
+        self._share_params(names, ids)
+
+    def _share_params(self, names: Iterable[str], ids: np.ndarray | slice) -> None:
+        if self._refresher:
+            for name in names:
+                self._refresher.take_param(name, self._params[name].engine, ids)
 
     def reset(self, mask: Tensor) -> None:
         ids = np.flatnonzero(mask.numpy())
-        self._batch.reset(ids, stage=_NONE)
+        if self._initial_state is None or self._params.keys() & _OF_THE_INITIAL_STATE:
+            self._batch.reset(ids, stage=_NONE)
+        else:  # the same, without waking the threads
+            self._batch.state[ids] = self._initial_state
         self._diverged[ids] = self._overflow[ids] = False
         self._stale[ids] = True
-        for engine, array, _ in self._fields.values():
-            array[ids] = engine[ids]
+        for name, (engine, array, _) in self._fields.items():
+            if name in _STEPPED:
+                array[ids] = engine[ids] if name in STATE_FIELDS else 0.0
 
     def refresh(self) -> None:
         self._flush()
-        if self._stage == _NONE or not self._stale.any():
+        if not self._refresher or not self._stale.any():
             return
-        ids = np.flatnonzero(self._stale)
-        self._batch.forward(ids, stage=_VEL)
+        ids = slice(None) if self._stale.all() else self._stale.nonzero()[0]
+        self._refresher.refresh(ids)
         self._stale[:] = False
-        # Forces are left alone. The engine's may be another env's, or lost by `load_state_dict`.
-        for name, (engine, array, _) in self._fields.items():
-            if name == "sensordata":
-                array[ids] = np.where(self._refreshed_sensors, engine[ids], array[ids])
-            elif name not in (*FORCE_FIELDS, *STATE_FIELDS):
+        for name, engine in self._refresher.fields.items():
+            array = self._fields[name].array
+            if name != "sensordata":
                 array[ids] = engine[ids]
+            elif isinstance(ids, slice):  # forces are left alone
+                np.copyto(array, engine, "same_kind", where=self._refreshed_sensors)
+            else:
+                array[ids] = np.where(self._refreshed_sensors, engine[ids], array[ids])
 
     def field(self, name: str) -> Tensor:
-        is_new = name not in self._fields
-        if is_new:
-            self._fields[name] = _Mirror.of(self._batch.bind(name))
-        if name not in (*STATE_FIELDS, *FORCE_FIELDS) and (is_new or self._stage == _NONE):
-            self._stage, self._stale[:] = _VEL, True  # a field reads zero until the first call after it is bound
+        if name in (*STATE_FIELDS, *FORCE_FIELDS):
+            if name not in self._fields:
+                self._fields[name] = Mirror.of(self._batch.bind(name))
+        elif name not in (derived := self._refresher.fields if self._refresher else {}):
+            self._refresher = Refresher(self._batch, self.model, [*derived, name])
+            self._fields.setdefault(name, Mirror.of(self._refresher.fields[name]))
+            self._share_params(self._params, slice(None))
+            self._stale[:] = True
             self.refresh()
         return self._fields[name].tensor
 
@@ -169,7 +162,7 @@ class MujocoBackend(Backend):
 
     def param(self, name: str) -> Tensor:
         if name not in self._params:
-            self._params[name] = _Mirror.of(self._batch.expand(name))
+            self._params[name] = Mirror.of(self._batch.expand(name))
         return self._params[name].tensor
 
     def has_param(self, name: str) -> bool:
@@ -203,9 +196,10 @@ class MujocoBackend(Backend):
             if (name := key.removeprefix("param/")) != key:
                 self.param(name).copy_(value)
                 self._params[name].engine[:] = value.numpy()
-        if self._stage != _NONE:
-            self._batch.forward(stage=_VEL)
+        self._share_params(self._params, slice(None))
         self._update_mirrors()
+        self._stale[:] = True
+        self.refresh()
         for key, value in state.items():
             if (name := key.removeprefix("field/")) != key:
                 (self._fields[name].tensor if name in self._fields else self.field(name)).copy_(value)

@@ -104,7 +104,7 @@ def _usable_device(name: str) -> torch.device:
     if (device.index or 0) >= count:
         raise ConfigError(
             f"device={name} is not available: torch {torch.__version__} finds {count} {device.type.upper()} devices. "
-            "Check the GPU and its driver, or run on the CPU with env.device=cpu."
+            "Check the GPU and its driver, or run on the CPU with backend=cpu."
         )
     return device
 

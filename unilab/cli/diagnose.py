@@ -89,6 +89,7 @@ def check(args: argparse.Namespace) -> dict[str, Any]:
     check_backend_name(other := names.get("backend", "mjwarp"))
     job = _task_config([*args.settings, "backend=cpu"], args.config_dir)
     from unilab.diagnostics.check import check as find
+    from unilab.diagnostics.check import warp_speed_notes
     from unilab.diagnostics.watch import ADVICE
 
     others = [] if other in ("cpu", "auto") else [other]
@@ -103,9 +104,12 @@ def check(args: argparse.Namespace) -> dict[str, Any]:
     for x in findings:
         code = linecache.getline(x.file, x.line).strip()
         print(f"{x.file}:{x.line}: {x.kind}: {x.detail}\n    {code}\n    {ADVICE[x.kind]}".rstrip())
+    notes = [] if any(x.kind == "error" for x in findings) else warp_speed_notes(_fresh(job.task), job.env)
+    for note in notes:
+        print(f"Note: {note}")
     compared = "".join(f", and {name} agrees with cpu" for name in others)
     print(f"Findings: {len(findings)}." if findings else f"Nothing was found in {job.task_name}{compared}.")
-    return {"ok": not findings, "findings": [vars(x) | {"fix": ADVICE[x.kind]} for x in findings]}
+    return {"ok": not findings, "findings": [vars(x) | {"fix": ADVICE[x.kind]} for x in findings], "notes": notes}
 
 
 def tune(args: argparse.Namespace) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 import unilab
@@ -32,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             args.run_command is not commands.train or os.getenv("WORLD_SIZE", "1") == "1" or os.getenv("RANK") == "0"
         )
         output = io.StringIO() if not leads else sys.stderr if args.json else sys.stdout
-        with _plain_messages(logging.INFO if leads else logging.WARNING), contextlib.redirect_stdout(output):
+        gpu = _pretend_gpu() if getattr(args, "pretend_gpu", False) else contextlib.nullcontext()
+        with _plain_messages(logging.INFO if leads else logging.WARNING), contextlib.redirect_stdout(output), gpu:
             result = args.run_command(args)
     except UnilabError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -43,6 +45,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         # JSON has no NaN, which a task's metric can be.
         print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None)))
     return 0 if result.get("ok", True) else 1
+
+
+@contextlib.contextmanager
+def _pretend_gpu() -> Iterator[None]:
+    from unilab.cuda.pretend import PretendGpu
+
+    with PretendGpu(warp=find_spec("mujoco_warp") is not None):
+        yield
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -74,14 +84,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     train.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=f"{keys}, algo.KEY=")
     train.add_argument("-m", "--multirun", action="store_true", help="sweep, as in env.seed=0,1,2: one run for each")
 
-    def run_command(name: str, function: object, summary: str, keys: str) -> None:
+    def run_command(name: str, function: object, summary: str, keys: str) -> argparse.ArgumentParser:
         subparser = command(name, function, summary)
         subparser.add_argument("run", help="a run folder, or a checkpoint in one")
         subparser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE", help=keys)
+        return subparser
 
     keys = "backend=, env.KEY=, task.KEY="
     summary = "Score a run's policy, with the same number of episodes in each env."
-    run_command("eval", commands.evaluate, summary, f"episodes=, {keys}")
+    for subparser in (train, run_command("eval", commands.evaluate, summary, f"episodes=, {keys}")):
+        subparser.add_argument("--pretend-gpu", action="store_true", help="take the CUDA path, slowly, on the CPU")
     keys = f"video=FILE.mp4, frames=, width=, height=, camera=; or host=, port=, browser=; {keys}"
     run_command("play", commands.play, "Watch a run's policy in the browser, or record a video of it.", keys)
     run_command("export", commands.export, "Write a run's policy as one ONNX file.", "out=FILE.onnx")

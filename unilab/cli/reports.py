@@ -30,6 +30,8 @@ def bench(name: str, result: dict[str, Any]) -> None:
     print(f"  A step of {last['num_envs']:,} envs, in ms: {parts}.")
     for kind, used in last["usage"].items():
         print(f"  Peak {kind.replace('_', ' ')} per env: {used['peak']:,.6g}{_cell(' of {:,.0f}', used['room'], '')}.")
+    for note in result["notes"]:
+        print(f"  Note: {note}")
     if len(points) > 1:
         enough = result["stops_paying_at"]
         print(f"  More than {enough:,} envs add under 10%." if enough else "  More envs still pay at the largest size.")

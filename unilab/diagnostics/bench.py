@@ -18,8 +18,9 @@ import psutil
 import torch
 from torch import Tensor
 
+from unilab.cuda.rules import CudaRules
+from unilab.diagnostics.check import warp_speed_notes
 from unilab.env.config import EnvCfg
-from unilab.env.host_access import HostAccess
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import CapacityError, DivergenceError, NonFiniteError
@@ -41,6 +42,7 @@ def sweep(make_task: Callable[[], Task], configs: list[EnvCfg], seconds: float) 
         _exercise(env, max(_MIN_TRIAL_STEPS, round(_TRIAL_SECONDS / env.dt)))
         _host_reads(env)  # its first use loads much of torch, which is not the env's memory
     result["compile_seconds"] = env.backend._compile_seconds
+    result["notes"] = warp_speed_notes(make_task(), configs[0]) if env.cfg.backend == "mjwarp" else []
     device, baseline = env.sim.device, _memory_in_use(env.sim.device)
     for cfg in [] if "fault" in result else sorted(configs, key=lambda cfg: cfg.num_envs):
         point: dict[str, Any] = {"num_envs": cfg.num_envs}
@@ -134,7 +136,7 @@ def _round(env: TorchEnv, steps: int) -> tuple[float, float | None]:
 def _host_reads(env: TorchEnv) -> float:
     """Per step, of tensors that are on a device or, for an engine that is not on the host, would be."""
     actions, reads = _actions(env, 4), []
-    with HostAccess(lambda kind, _, tensor: reads.append(tensor) if kind != "host copy" else None):
+    with CudaRules(lambda x: reads.append(x.tensor) if x.kind != "host copy" and x.tensor is not None else None):
         for action in actions:
             env.step(action)
     return sum(not env._on_host or x.device.type != "cpu" for x in reads) / len(actions)

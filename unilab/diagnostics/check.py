@@ -1,7 +1,6 @@
-"""Finds the mistakes in a task that would make it slow on a GPU, or silently wrong. It needs no GPU itself."""
+"""Runs a task on the pretend GPU, to find what would fail or be slow on a real one, or be silently wrong."""
 
 import dataclasses
-import inspect
 import re
 import traceback
 from collections.abc import Callable
@@ -9,9 +8,11 @@ from typing import Any
 
 import torch
 
-from unilab.diagnostics.watch import Finding, WatchedSim, is_the_tasks
+from unilab.backends.registry import choose_backend
+from unilab.diagnostics.gpu_stand_in import GpuStandIn
+from unilab.diagnostics.watch import Finding, WatchedGpu, WatchedSim, is_the_tasks, locate
 from unilab.env.config import EnvCfg
-from unilab.env.scene import build_scene
+from unilab.env.scene import apply_time_step, build_scene, with_task_defaults
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, UnilabError
@@ -23,46 +24,64 @@ _TOLERANCE = 0.05  # of a term's size, in the median env: a few may differ by wh
 
 def check(make_task: Callable[[], Task], cfg: EnvCfg, other_backends: list[str]) -> list[Finding]:
     """Only the lines that run in the first steps and resets are seen. `other_backends` are compared with cpu."""
-    found: dict[tuple[str, int, str], Finding] = {}
+    watched = WatchedGpu()
 
     class Sim(WatchedSim):
-        findings = found
+        gpu = watched
 
     class WatchedEnv(TorchEnv):
         _sim_class = Sim
 
+        @staticmethod
+        def _create_backend(name: str, *args: Any, **options: Any) -> GpuStandIn:
+            return GpuStandIn(watched, *args, **options)
+
     cfg = dataclasses.replace(cfg, num_envs=_NUM_ENVS, backend="cpu", device=None, graphs="off", compile=False)
-    task = make_task()
+    task, as_on_a_gpu = make_task(), dataclasses.replace(cfg, backend="mujoco", device="cuda", on_divergence="raise")
     try:
-        with WatchedEnv(task, dataclasses.replace(cfg, on_divergence="raise")) as env:
+        with watched, WatchedEnv(task, as_on_a_gpu) as env:
             _exercise(env)
         found_later = _misshapen(env, TorchEnv(make_task(), dataclasses.replace(cfg, num_envs=2)))
-        for name in [] if found or found_later else other_backends:
+        for name in [] if watched.findings or found_later else other_backends:
             other = dataclasses.replace(cfg, backend=name, device="cpu", graphs="on" if name == "mjwarp" else "off")
             found_later += _disagreements(TorchEnv(make_task(), cfg), make_task(), other)
     except Exception as error:  # the task's own code may raise anything
         found_later = [_from_error(task, error)]
-    return sorted({*found.values(), *found_later})
+    return sorted({*watched.findings.values(), *found_later})
+
+
+def warp_speed_notes(task: Task, cfg: EnvCfg) -> list[str]:
+    """What keeps the task from MuJoCo Warp's fastest solver. Nothing if Warp cannot run it, which is said elsewhere."""
+    try:
+        choose_backend("mjwarp", "cpu")
+        from unilab.backends.mjwarp_limits import speed_notes
+
+        model = build_scene(task, cfg).model
+        apply_time_step(model, with_task_defaults(cfg, task))
+        return speed_notes(model, cfg.mjwarp_njmax, cfg.deterministic)
+    except ConfigError:
+        return []
 
 
 def _exercise(env: TorchEnv) -> None:
     """Random play, with episodes that end in a few envs at a time. Following every line is slow, so not always."""
     program, generator = env._program, torch.Generator().manual_seed(0)
     for step in range(_STEPS):
-        env.sim.watching = step % 20 < 2 or step == _STEPS - 1
+        env.sim.following_lines = step % 20 < 2 or step == _STEPS - 1
         if step % 20 == 1:
             program.head_start[step % 3 :: 3] = program.max_steps
         env.step(_action(env, generator))
 
 
 def _action(env: TorchEnv, generator: torch.Generator) -> torch.Tensor:
-    return min(1.0, env.action_limit) * (2 * torch.rand(env.num_envs, env.num_actions, generator=generator) - 1)
+    drawn = torch.rand(env.num_envs, env.num_actions, generator=generator).to(env.device)
+    return min(1.0, env.action_limit) * (2 * drawn - 1)
 
 
 def _misshapen(env: TorchEnv, smaller: TorchEnv) -> list[Finding]:
     layout, other = env._program.observations.layout, smaller._program.observations.layout
     return [
-        Finding(*_locate(env.task, "observe", term), "wrong shape", f"the width of {term!r} grows with num_envs")
+        Finding(*locate(env.task, "observe", term), "wrong shape", f"the width of {term!r} grows with num_envs")
         for group, widths in layout.items()
         for term, width in widths.items()
         if width != other[group][term]
@@ -74,7 +93,7 @@ def _disagreements(env: TorchEnv, task: Task, cfg: EnvCfg) -> list[Finding]:
     try:
         other = TorchEnv(task, cfg)
     except ConfigError as error:
-        return [Finding(*_locate(task, "build"), "backends disagree", str(error))]
+        return [Finding(*locate(task, "build"), "backends disagree", str(error))]
     generator, everyone = torch.Generator().manual_seed(0), torch.ones(env.num_envs, dtype=torch.bool)
     findings = {}
     for _ in range(3):
@@ -86,7 +105,7 @@ def _disagreements(env: TorchEnv, task: Task, cfg: EnvCfg) -> list[Finding]:
             gap = float((values - theirs[method, term]).norm(dim=1).median())
             if gap > 1e-4 + _TOLERANCE * float(values.norm(dim=1).mean()):
                 detail = f"after one step from the same state, {term!r} differs by {gap:.3g} on {cfg.backend} and cpu"
-                findings[term] = Finding(*_locate(task, method, term), "backends disagree", detail)
+                findings[term] = Finding(*locate(task, method, term), "backends disagree", detail)
     return list(findings.values())
 
 
@@ -111,14 +130,4 @@ def _from_error(task: Task, error: Exception) -> Finding:
     method, term = re.search(r"(\w+)\(\)", message), re.search(r"[Tt]erm '([^']*)'", message)
     if not method and isinstance(error, ConfigError):
         raise error
-    return Finding(*_locate(task, method[1] if method else "build", term and term[1]), kind, message)
-
-
-def _locate(task: Task, method: str, term: Any = None) -> tuple[str, int]:
-    """The line that names `term` in a method, or else the method's last `return`, or its first line."""
-    function = getattr(type(task), method, type(task).build)
-    lines, first = inspect.getsourcelines(function)
-    for pattern in (rf"[\"']{re.escape(str(term))}[\"']", r"^\s*return\b", "def "):
-        if hits := [number for number, line in enumerate(lines, first) if re.search(pattern, line)]:
-            return function.__code__.co_filename, hits[-1]
-    return function.__code__.co_filename, first
+    return Finding(*locate(task, method[1] if method else "build", term and term[1]), kind, message)

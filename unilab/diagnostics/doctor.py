@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 import platform
+import shutil
 import subprocess
 from dataclasses import dataclass
 from importlib.metadata import distributions
@@ -50,7 +52,7 @@ def examine(backend: str = "auto") -> list[Finding]:
         findings.append(Finding("mjwarp", "fault", cause, "unilab train backend=mujoco"))
     has_warp = all(finding.status == "ok" for finding in findings[3:])
     findings += [] if rocm else [_driver(builds, backend)]
-    findings.append(_gl())
+    findings += [_gl(), _compiler()]
     if {"torch", "mujoco"} <= builds.keys():
         names = backend_names() if backend == "auto" else [backend]
         findings += _backends([name for name in names if name != "mjwarp" or (has_warp and not rocm)], backend)
@@ -110,6 +112,17 @@ def _gl() -> Finding:
         return Finding("gl", "ok", f"videos are drawn with {choose_gl() or 'the system library'}")
     except ConfigError as error:
         return Finding("gl", "note", str(error), "sudo apt install libosmesa6")
+
+
+def _compiler() -> Finding:
+    """Only `env.compile=true` needs one. Warp brings its own."""
+    needs = "env.compile=true needs a C compiler on a GPU, where Triton builds with it, and a C++ compiler on the CPU"
+    usual = {"CC": ("gcc", "clang"), "CXX": ("g++", "clang++")}
+    found = [next(filter(shutil.which, [os.environ[x]] if x in os.environ else usual[x]), None) for x in usual]
+    if None in found:
+        lacking = " or ".join(kind for kind, name in zip(("C", "C++"), found, strict=True) if name is None)
+        return Finding("compiler", "note", f"there is none for {lacking}. {needs}", "sudo apt install build-essential")
+    return Finding("compiler", "ok", f"{found[0]} and {found[1]}. {needs}")
 
 
 def _backends(names: list[str], asked: str) -> list[Finding]:

@@ -1,7 +1,9 @@
 """Follows a task's methods line by line, and notes each thing that would break a graph or spoil other envs."""
 
 import contextlib
+import inspect
 import random
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,12 +11,19 @@ from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_flatten_with_path
 
 from unilab.backends.base import WRITABLE_FIELDS
-from unilab.env.graphs import python_state
-from unilab.env.host_access import HostAccess
+from unilab.cuda.graphs import python_state
+from unilab.cuda.placement import notes
+from unilab.cuda.pretend import PretendGpu
+from unilab.cuda.pretend_runtime import plain_torch
+from unilab.cuda.rules import Violation
 from unilab.env.sim import Sim
+from unilab.env.task import Task
 
 T = TypeVar("T")
 
@@ -22,6 +31,8 @@ ADVICE = {
     "host read": "Keep it a tensor, and choose with torch.where(condition, a, b).",
     "data-dependent shape": "Compute for every env, and keep the result with torch.where(mask[:, None], new, old).",
     "host copy": "Make that tensor once, in setup(), with sim.tensor(...).",
+    "wrong device": "Make it with sim.tensor(...) in setup(), or give it device=sim.device.",
+    "blocking solver": "Use one that leaves errors unchecked: torch.linalg.solve_ex, inv_ex or cholesky_ex, then [0].",
     "rebound buffer": "Allocate it with sim.buffer() in setup(), and change it in place: self.x.copy_(new).",
     "Python state": "Keep it in a sim.buffer() and change that in place. To count steps, read sim.total_steps.",
     "global generator": "Draw with sim.uniform(), sim.normal() or sim.randint().",
@@ -32,7 +43,7 @@ ADVICE = {
     "error": "",
 }
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "mujoco", "warp", "pydantic"}
-_OURS = ("unilab.env", "unilab.backends", "unilab.diagnostics", "unilab.cli", "unilab.settings")
+_OURS = ("unilab.env", "unilab.backends", "unilab.cuda", "unilab.diagnostics", "unilab.cli", "unilab.settings")
 _STEP = ("act", "control", "measure", "terminations", "rewards", "metrics", "advance", "observe", "reset")
 
 
@@ -60,63 +71,116 @@ def _importing(frame: FrameType | None) -> bool:
     return False
 
 
-class WatchedSim(Sim):
-    """A `Sim` whose calls into the task are watched. A subclass supplies `findings`, by (file, line, kind)."""
+def locate(task: Task, method: str, term: Any = None) -> tuple[str, int]:
+    """The line that names `term` in a method, or else the method's last `return`, or its first line."""
+    function: Any = getattr(type(task), method, type(task).build)
+    lines, first = inspect.getsourcelines(function)
+    for pattern in (rf"[\"']{re.escape(str(term))}[\"']", r"^\s*return\b", "def "):
+        if hits := [number for number, line in enumerate(lines, first) if re.search(pattern, line)]:
+            return function.__code__.co_filename, hits[-1]
+    return function.__code__.co_filename, first
 
-    findings: dict[tuple[str, int, str], Finding]
-    watching = True
+
+def _tasks_line(outside: str = "") -> tuple[str, int] | None:
+    """The task's line that is running, unless it has called into the module `outside`."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not is_the_tasks(frame):
+        if frame.f_globals.get("__name__") in (outside, "unilab.diagnostics.check"):  # beyond that is its caller
+            return None
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+class WatchedGpu(PretendGpu):
+    """Takes note of what CUDA would refuse or wait for, and carries on.
+
+    Attributes:
+        in_step: A method of the task's step is running. Elsewhere, as in `setup`, it may wait for the GPU.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(warp=False)
+        self.findings: dict[tuple[str, int, str], Finding] = {}
+        self.in_step = False
+
+    def note(self, place: tuple[str, int] | None, kind: str, detail: str) -> None:
+        if place:
+            self.findings.setdefault((*place, kind), Finding(*place, kind, detail))
+
+    def note_host_tensor(self, tensor: Tensor, used_at: tuple[str, int] | None, detail: str) -> None:
+        """The line to mend is the one that made it."""
+        made_at = notes(tensor).get("made_at", used_at)
+        self.note(
+            made_at, "wrong device", detail + (f", in line {used_at[1]}" if used_at and used_at != made_at else "")
+        )
+
+    def on_violation(self, violation: Violation) -> None:
+        if violation.kind == "wrong device" and violation.tensor is not None:
+            self.note_host_tensor(violation.tensor, _tasks_line(), violation.detail)
+        elif self.in_step or violation.raises:
+            self.note(_tasks_line(), violation.kind, violation.detail)
+
+    def on_result(self, func: OpOverload, inputs: list[Tensor], fresh: list[Tensor]) -> None:
+        if self.in_step and torch.Tag.nondeterministic_seeded in func.tags:
+            detail = f"it draws with torch.{func.overloadpacket.__name__}()"
+            self.note(_tasks_line(outside="unilab.env.draws"), "global generator", detail)
+        for tensor in fresh:
+            if not self.on_gpu(tensor):
+                origins = [notes(x)["made_at"] for x in inputs if x.ndim and "made_at" in notes(x)]
+                if made_at := origins[0] if origins else _tasks_line():
+                    notes(tensor)["made_at"] = made_at
+
+
+class WatchedSim(Sim):
+    """A `Sim` whose calls into the task are watched. A subclass supplies the `gpu` that it runs on."""
+
+    gpu: WatchedGpu
+    following_lines = True
 
     def _call(self, phase: str, method: Callable[..., T], *args: Any) -> T:
-        if not self.watching or phase not in _STEP:
+        if phase not in _STEP:
             return super()._call(phase, method, *args)
-        others = ~args[0] if phase == "reset" else None
-        watch = _Watch(self, method.__self__, phase, others)  # type: ignore[attr-defined]
-        with watch.running():
-            return super()._call(phase, method, *args)
+        task = method.__self__  # type: ignore[attr-defined]
+        watch = _Watch(self, task, phase, ~args[0] if phase == "reset" else None)
+        self.gpu.in_step = True
+        try:
+            with watch.running() if self.following_lines else contextlib.nullcontext():
+                result = super()._call(phase, method, *args)
+        finally:
+            self.gpu.in_step = False
+        for path, term in tree_flatten_with_path(result)[0]:
+            if isinstance(term, Tensor) and not self.gpu.on_gpu(term):
+                name = getattr(path[-1], "key", None) if path else None
+                self.gpu.note_host_tensor(term, locate(task, phase, name), f"{phase}() returns a tensor on the host")
+        return result
 
 
 class _Watch:
     def __init__(self, sim: WatchedSim, task: Any, phase: str, others: Tensor | None) -> None:
         self._sim, self._task, self._phase, self._others = sim, task, phase, others
-        self._line: FrameType | None = None
-        self._line_number, self._busy = 0, False
+        self._line: tuple[str, int] | None = None
         self._state: dict[tuple[str, str], Any] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         previous = sys.gettrace()
-        with HostAccess(self._on_operation, draws=True):
-            sys.settrace(lambda frame, *_: self._on_line if is_the_tasks(frame) and not _importing(frame) else None)
-            try:
-                yield
-            finally:
-                sys.settrace(previous)
-
-    def _on_operation(self, kind: str, detail: str, _: Any) -> None:
-        frame: FrameType | None = sys._getframe()
-        while frame and not is_the_tasks(frame) and not self._busy:
-            if frame.f_globals.get("__name__", "").startswith(("unilab.backends", "unilab.env.sim")):
-                return  # the host's engine is free to read
-            frame = frame.f_back
-        if frame and not self._busy:
-            self._note(frame, frame.f_lineno, kind, detail)
+        sys.settrace(lambda frame, *_: self._on_line if is_the_tasks(frame) and not _importing(frame) else None)
+        try:
+            yield
+        finally:
+            sys.settrace(previous)
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Callable[..., Any]:
         """Blames whatever has changed on the line that ran last."""
-        self._busy = True
-        state = self._snapshot(frame)
-        for (kind, detail), value in state.items() if self._line else ():
+        with plain_torch():
+            state = self._snapshot(frame)
+        for (kind, detail), value in state.items():
             is_new = (kind, detail) not in self._state
             if detail.startswith("it changes self.") if is_new else value != self._state[kind, detail]:
-                assert self._line is not None
-                self._note(self._line, self._line_number, kind, detail)
+                self._sim.gpu.note(self._line, kind, detail)
         caller = frame.f_back if event == "return" and frame.f_back and is_the_tasks(frame.f_back) else frame
-        self._state, self._line, self._line_number, self._busy = state, caller, caller.f_lineno, False
+        self._state, self._line = state, (caller.f_code.co_filename, caller.f_lineno)
         return self._on_line
-
-    def _note(self, frame: FrameType, line: int, kind: str, detail: str) -> None:
-        file = frame.f_code.co_filename
-        self._sim.findings.setdefault((file, line, kind), Finding(file, line, kind, detail))
 
     def _snapshot(self, frame: FrameType) -> dict[tuple[str, str], Any]:
         """What must not change, under the finding that a change would be."""

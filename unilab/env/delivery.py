@@ -41,6 +41,3 @@ class HostCopy:
     def wait(self) -> None:
         if self._event is not None:
             self._event.synchronize()
-
-    def wait_for(self, source: Tensor) -> None:
-        self.array[:] = source.cpu().numpy()

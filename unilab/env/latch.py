@@ -33,6 +33,7 @@ class Latch:
         self.record = sim.buffer("env/faults", (5, sim.num_envs), torch.int64, persistent=True, per_env=False)
         self._first, self._last_divergence, self._ended, self._diverged, self._overflowed = self.record
         self._checks: dict[int, tuple[str, str | None]] = {_first_slot("physics"): ("physics", None)}
+        self._no_fault = sim.tensor(NO_FAULT, torch.int64)  # a Python number in `where` would cost a kernel
         self.clear()
 
     def columns(self, source: str, widths: Mapping[str, int] | int) -> Tensor:
@@ -44,16 +45,14 @@ class Latch:
         before_physics = source in ("action", "ctrl")  # where total_steps does not count this step yet
         return self._sim.tensor(slots + _SLOTS * before_physics, torch.int64)
 
-    def screen(self, values: Tensor, columns: Tensor, excused: Tensor | None = None) -> Tensor:
-        """Latch any non-finite entry of `values`, (num_envs, n), and return them with zeros in its place."""
+    def screen(self, values: Tensor, columns: Tensor) -> bool:
+        """Latch any non-finite entry of `values`, (num_envs, n). Returns False if there surely is none."""
         if values.numel() == 0 or (self._sim._may_branch and math.isfinite(values.sum())):
-            return values
-        slot = torch.where(values.abs() < math.inf, NO_FAULT, columns).amin(dim=1)
-        if excused is not None:
-            slot.masked_fill_(excused, NO_FAULT)
+            return False
+        slot = torch.where(values.abs() < math.inf, self._no_fault, columns).amin(dim=1)
         self.faulty |= slot < NO_FAULT
         self._latch(slot)
-        return values.nan_to_num(0.0, 0.0, 0.0)
+        return True
 
     def count(self, ended: Tensor, diverged: Tensor) -> None:
         self._ended += ended

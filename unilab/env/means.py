@@ -1,6 +1,7 @@
 """Running means for logs. They stay on the device until someone asks."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,23 +10,39 @@ from unilab.env.sim import Sim
 
 
 class Means:
-    """The mean of each named figure over the (step, env) pairs in which it counted."""
+    """The mean of each named figure over the (step, env) pairs in which it counted.
+
+    Attributes:
+        sums: float64, one for each name and then the count. The first `add` allocates it.
+    """
+
+    sums: Tensor
 
     def __init__(self, sim: Sim, name: str) -> None:
         self._sim, self._name = sim, name
         self.names: list[str] = []
-        self._sums: Tensor | None = None  # one per name, then the count
 
     def add(self, figures: Mapping[str, Tensor], counted: Tensor) -> None:
-        if self._sums is None:
+        """The figures must be finite where they do not count."""
+        if not self.names:
             self.names = list(figures)
-            self._sums = self._sim.buffer(self._name, len(figures) + 1, torch.float64, persistent=True, per_env=False)
-        self._sums += torch.where(counted, torch.stack([*figures.values(), counted]), 0.0).sum(dim=1)
+            self.sums = self._sim.buffer(self._name, len(figures) + 1, torch.float64, persistent=True, per_env=False)
+        rows = stack_as_float([*figures.values(), counted])
+        self.sums += rows @ rows[-1]
 
-    def read(self, clear: bool) -> dict[str, float]:
-        """Waits for the device. A figure that never counted reads 0."""
-        assert self._sums is not None
-        *sums, count = self._sums.tolist()
-        if clear:
-            self._sums.zero_()
-        return {name: total / max(count, 1) for name, total in zip(self.names, sums, strict=True)} | {"count": count}
+    def by_name(self, sums: Sequence[float]) -> dict[str, float]:
+        """The means and the count, from a host copy of `sums`. A figure that never counted reads 0."""
+        *totals, count = sums
+        return {name: total / max(count, 1) for name, total in zip(self.names, totals, strict=True)} | {"count": count}
+
+
+def stack_as_float(rows: Sequence[Tensor]) -> Tensor:
+    """On a GPU, `torch.stack` of mixed types takes a kernel for each row, so runs of one type are converted first."""
+    blocks: list[Tensor] = []
+    for dtype, group in itertools.groupby(rows, key=lambda row: row.dtype):
+        run = list(group)
+        if dtype == torch.float32 and len(run) == len(rows):
+            return torch.stack(run)
+        stacked = dtype != torch.float32 and len(run) > 1
+        blocks += [torch.stack(run).float()] if stacked else [row.float()[None] for row in run]
+    return torch.cat(blocks)

@@ -43,7 +43,7 @@ class _Report(NamedTuple):
 class Monitor:
     def __init__(self, latch: Latch, recorder: Recorder, backend: Backend, cfg: EnvCfg) -> None:
         self._latch, self._recorder, self._backend, self._cfg = latch, recorder, backend, cfg
-        self._copy = HostCopy(len(self._report()), backend.device)
+        self._copy = HostCopy(len(self.report()), backend.device)
         self._late_warning: tuple[str, HostCopy, int, int] | None = None  # its dump is on its way: for an env and step
         self.restart()
 
@@ -58,7 +58,7 @@ class Monitor:
         """After a step: start a copy of the latch if one is due. Never waits."""
         self._steps += 1
         if self._steps >= self._cfg.finite_validation_interval and not self._pending:
-            self._copy.start(self._report())
+            self._copy.start(self.report())
             self._steps, self._pending = 0, True
 
     def poll(self) -> None:
@@ -68,17 +68,18 @@ class Monitor:
             self._judge(self._copy.array)
         self._warn_with_dump(wait=False)
 
-    def check(self) -> None:
-        """Wait for the device, and report."""
+    def check(self, report: np.ndarray | None = None) -> Counts:
+        """Wait for the device, unless the caller has just read a `report`. Then warn or raise."""
         self._warn_with_dump(wait=True)
-        self._copy.wait_for(self._report())
+        report = self.report().cpu().numpy() if report is None else report
         self._pending = False
-        self._judge(self._copy.array)
+        self._judge(report)
         self._warn_with_dump(wait=True)
+        return self._unpack(report).counts
 
     def counts(self) -> Counts:
         """Wait for the device, and report nothing."""
-        return self._unpack(self._report().cpu().numpy()).counts
+        return self._unpack(self.report().cpu().numpy()).counts
 
     def dump(self, env: int, step: int, source: str, term: str | None = None) -> Path | None:
         """Wait for the device, and write an env's flight record, for an error that is about to be raised."""
@@ -88,9 +89,10 @@ class Monitor:
         self._recorder.clear()
         return self._recorder.write(env, step, source, term)
 
-    def _report(self) -> Tensor:
-        backend = self._backend
-        return torch.cat([self._latch.record.flatten(), self._recorder.frozen_at, backend.overflow, backend.demand])
+    def report(self) -> Tensor:
+        """All that the host needs to know, as one int64 tensor."""
+        flags, demand = self._backend.overflow.long(), self._backend.demand.long()
+        return torch.cat([self._latch.record.flatten(), self._recorder.frozen_at, flags, demand])
 
     def _unpack(self, array: np.ndarray) -> _Report:
         rows, demand = np.split(array, [7 * self._cfg.num_envs])

@@ -1,6 +1,7 @@
 """Turns the task's named observation terms into finite groups, with a history of frames."""
 
 import math
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -37,10 +38,10 @@ class Observations:
     def record_final(self, diverged: Tensor) -> None:
         """Observe the state that physics left. A diverged env has none, and gets zeros."""
         for group, frame in self._frames(excused=diverged).items():
-            final, frames = self.final[group], self._depth(group)
-            if not self._sim._may_branch or diverged.any():
-                frame = frame.masked_fill(diverged.view(-1, *[1] * (frame.ndim - 1)), 0.0)
-            final.copy_(torch.cat([self.latest[group][:, frame.shape[1] :], frame], dim=1) if frames > 1 else frame)
+            final, width = self.final[group], frame.shape[1]
+            if self.frames(group) > 1:
+                final[:, :-width] = self.latest[group][:, width:]
+            _copy_finite(final[:, -width:] if self.frames(group) > 1 else final, frame)
 
     def keep_final(self) -> None:
         """When nothing has changed since `record_final`."""
@@ -50,34 +51,44 @@ class Observations:
     def record_latest(self, started: Tensor) -> None:
         """Observe again, after the `started` envs were reset."""
         for group, frame in self._frames().items():
-            if self.final[group].shape != frame.shape:
+            if self.frames(group) > 1:
                 continued = torch.cat([self.final[group][:, : -frame.shape[1]], frame], dim=1)
                 frame = torch.where(started[:, None], frame.repeat(1, self._history), continued)
-            self.latest[group].copy_(frame)
+            _copy_finite(self.latest[group], frame)
 
     def record_start(self, started: Tensor) -> None:
         """Observe the `started` envs after a reset between steps, and leave the others as they are."""
         for group, frame in self._frames(excused=~started).items():
-            masked_copy_(self.latest[group], torch.cat([frame] * self._depth(group), dim=1), started)
+            frames = torch.cat([frame.nan_to_num(0.0, 0.0, 0.0)] * self.frames(group), dim=1)
+            masked_copy_(self.latest[group], frames, started)
+
+    def frames(self, group: str) -> int:
+        return self._history if group == "policy" else 1
 
     def _frames(self, excused: Tensor | None = None) -> dict[str, Tensor]:
+        """Each group's, with any non-finite value latched but still there, and zeros in the `excused` envs."""
         sim = self._sim
         groups = sim._call("observe", self._task.observe)
         if not self.layout:
             self._allocate(groups)
         check_same_names(groups, self.layout, "observe()")
-        frames = {}
         for group, terms in groups.items():
             check_same_names(terms, self.layout[group], "observe()")
-            if group in self.images:
-                frame = torch.cat(list(terms.values()), dim=1).float()
-                self._latch.screen(frame.sum(dim=(2, 3)), self._columns[group], excused)  # one bad pixel spoils a sum
-                frames[group] = frame.nan_to_num_(0.0, 0.0, 0.0)
-            else:
-                frame = torch.cat(
-                    [x if x.ndim == 2 else x.reshape(sim.num_envs, -1) for x in terms.values()], dim=1
-                ).float()
-                frames[group] = self._latch.screen(frame, self._columns[group], excused)
+        if excused is not None and sim._may_branch and not excused.any():
+            excused = None
+
+        def join(terms: Iterable[Tensor]) -> Tensor:
+            # A GPU joins tensors in one kernel only if they are of one type.
+            frame = torch.cat([x if x.dtype == torch.float32 else x.float() for x in terms], dim=1)
+            return frame if excused is None else frame.masked_fill_(excused.view(-1, *[1] * (frame.ndim - 1)), 0.0)
+
+        # All flat groups are joined and screened together.
+        flat = join(x if x.ndim == 2 else x.reshape(sim.num_envs, -1) for g in self._flat for x in groups[g].values())
+        self._latch.screen(flat, self._flat_columns)
+        frames = dict(zip(self._flat, flat.split(list(self._flat.values()), dim=1), strict=True))
+        for group in self.images:
+            frames[group] = join(groups[group].values())
+            self._latch.screen(frames[group].sum(dim=(2, 3)), self._columns[group])  # one bad pixel spoils a sum
         return frames
 
     def _allocate(self, groups: dict[str, dict[str, Tensor]]) -> None:
@@ -93,9 +104,11 @@ class Observations:
             self.layout[group] = widths
             self.images += [group] * bool(pixels)
             self._columns[group] = self._latch.columns("observation", widths)
-            shape = (sum(widths.values()) * self._depth(group), *pixels)
+            shape = (sum(widths.values()) * self.frames(group), *pixels)
             self.latest[group] = sim.buffer(f"env/obs/{group}", shape, persistent=True)
             self.final[group] = sim.buffer(f"env/final_obs/{group}", shape, persistent=True)
+        self._flat = {group: sum(widths.values()) for group, widths in self.layout.items() if group not in self.images}
+        self._flat_columns = torch.cat([self._columns[group] for group in self._flat])
 
     def _image_size(self, group: str, terms: dict[str, Tensor]) -> tuple[int, ...]:
         """(height, width), or () for a flat group."""
@@ -106,5 +119,6 @@ class Observations:
             raise ConfigError(f"The group {group!r} mixes image sizes, {sizes}. Give each size a group of its own.")
         return next(iter(sizes.values()))
 
-    def _depth(self, group: str) -> int:
-        return self._history if group == "policy" else 1
+
+def _copy_finite(target: Tensor, values: Tensor) -> None:
+    torch.nan_to_num(values.detach(), 0.0, 0.0, 0.0, out=target)

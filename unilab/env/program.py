@@ -13,7 +13,7 @@ from torch import Tensor
 from unilab.backends.base import MAX_STATE, Backend
 from unilab.env.config import EnvCfg
 from unilab.env.latch import Latch
-from unilab.env.means import Means
+from unilab.env.means import Means, stack_as_float
 from unilab.env.observations import Observations
 from unilab.env.recorder import Recorder
 from unilab.env.sim import Sim, describe
@@ -53,26 +53,34 @@ class Program:
         self._episode_step, self._total_steps = sim._buffers["env/episode_step"], sim._buffers["env/total_steps"]
 
         self._delays = cfg.action_delay if isinstance(cfg.action_delay, tuple) else (cfg.action_delay,) * 2
-        self._delay = sim.buffer("env/delay", dtype=torch.int64)
+        self._delay = sim.buffer("env/delay", dtype=torch.int64, persistent=True)  # `restart` draws it
         self._actions = sim.buffer("env/actions", (max(2, self._delays[1] + 1), task.num_actions))  # newest first
         sim.action = sim._read_only("action", self._actions[:, 0])
         sim.last_action = sim._read_only("last_action", self._actions[:, 1])
 
         self._action_columns = self.latch.columns("action", task.num_actions)
         self._ctrl_columns = self.latch.columns("ctrl", sim.model.nu)
+        self._action_and_ctrl_columns = torch.cat([self._action_columns, self._ctrl_columns])
         self._reward_names: list[str] = []
+        self._zeros: dict[torch.dtype, Tensor] = {}
+        self._divergence_reward = sim.tensor(cfg.divergence_reward)
 
     def act(self) -> None:
         """Queue the action, and have the task turn the one that is due into a control or a target."""
-        screened = self.latch.screen(self.action, self._action_columns)
-        action = self.action if self._strict else screened
+        action = self.action if self._strict else self.action.nan_to_num(0.0, 0.0, 0.0)
         self._actions.copy_(torch.cat([action[:, None], self._actions[:, :-1]], dim=1))
         if self._delays[1]:
             action = self._actions.gather(1, self._delay[:, None, None].expand(-1, 1, action.shape[1])).squeeze(1)
         result = self._sim._call("act", self._task.act, action)
-        if not hasattr(self._task, "control"):
+        if hasattr(self._task, "control"):
+            self._set_target(result)
+            self.latch.screen(self.action, self._action_columns)
+        else:
             self._set_ctrl(result, "act()")
-            return
+            self.latch.screen(torch.cat([self.action, self.ctrl], dim=1), self._action_and_ctrl_columns)
+        self._sim._touches.clear()
+
+    def _set_target(self, result: Tensor) -> None:
         if self._target is None:
             check_terms({"result": result}, "act()", self._sim.num_envs, scalar=False)
             self._target = self._sim.buffer("env/target", result.shape[1:], persistent=True)
@@ -81,13 +89,13 @@ class Program:
     def control(self) -> None:
         assert self._target is not None
         self._set_ctrl(self._sim._call("control", self._task.control, self._target.clone()), "control()")
+        self.latch.screen(self.ctrl, self._ctrl_columns)
 
     def _set_ctrl(self, ctrl: Tensor, method: str) -> None:
         if not isinstance(ctrl, Tensor) or ctrl.shape != self.ctrl.shape:
             shape = tuple(self.ctrl.shape)
             raise ConfigError(f"The task's {method} must return a control of shape {shape}, not {describe(ctrl)}.")
-        self.ctrl.copy_(ctrl)
-        self.latch.screen(self.ctrl, self._ctrl_columns)  # the backend puts the zeros in
+        self.ctrl.copy_(ctrl)  # the backend puts zeros for what is not finite
 
     def score(self) -> None:
         """Judge the state that physics left, and decide which episodes end."""
@@ -106,28 +114,47 @@ class Program:
         sim._call("advance", task.advance, terminated, out_of_time & ~terminated)
 
         written = None
-        if sim._written & {"qpos", "qvel"}:  # the backend has not seen these values yet
+        if sim._written & {"qpos", "qvel"} and not self._surely_in_range():  # the backend has not seen these values
             written = torch.cat([sim.qpos, sim.qvel], dim=1)
             diverged = diverged | ~(written.abs().amax(dim=1) < MAX_STATE)
         self.observations.record_final(diverged)
         self._recorder.freeze(faulty := diverged | latch.faulty, written)
-        terminated = terminated | faulty
-        torch.logical_or(terminated, out_of_time, out=self.ended)
-        truncated = self.ended ^ terminated
-        reward.masked_fill_(diverged, self._cfg.divergence_reward)
-        self._return += reward
-        latch.count(self.ended, diverged)
+
+        # Each result is computed straight into its buffer, which saves a kernel.
+        results = self.results or self._allocate_results(metrics)
+        check_same_names(metrics, self._metric_names, "metrics()")
+        results["diverged"].copy_(diverged)
+        terminated = torch.logical_or(terminated, faulty, out=results["terminated"])
+        ended = torch.logical_or(terminated, out_of_time, out=self.ended)
+        truncated = torch.logical_xor(ended, terminated, out=results["truncated"])
+        self._return += torch.where(diverged, self._divergence_reward, reward, out=results["reward"])
+        latch.count(ended, diverged)
 
         sound = ~diverged
-        episode = {"episode_return": self._return * self.ended, "episode_length": self._episode_step * self.ended}
-        figures = {f"metric/{name}": torch.where(sound, x, x.new_zeros(())) for name, x in metrics.items()}
-        self._publish(
-            reward=reward, terminated=terminated, truncated=truncated, diverged=diverged, **episode, **figures
-        )
+        totals = {"episode_return": self._return, "episode_length": self._episode_step}
+        episode = {name: torch.mul(total, ended, out=results[name]) for name, total in totals.items()}
+        figures = {}
+        for name, value in metrics.items():
+            figure = figures[f"metric/{name}"] = results[f"metric/{name}"]
+            torch.where(sound, value.to(figure.dtype), self._zeros[figure.dtype], out=figure)
         outcomes = {name: x for name, x in figures.items() if x.dtype == torch.bool}
         outcomes |= {f"termination/{name}": x.bool() & sound for name, x in reasons.items()}
-        self.episode_means.add(episode | {"termination/time_limit": truncated} | outcomes, self.ended)
+        self.episode_means.add(episode | {"termination/time_limit": truncated} | outcomes, ended)
         self.step_means.add(rewards | {name: x for name, x in figures.items() if name not in outcomes}, sound)
+
+    def _surely_in_range(self) -> bool:
+        """On the host, a test of the whole batch is several times faster than one for each env."""
+        sim = self._sim
+        return sim._may_branch and all(float(x.abs().max()) < MAX_STATE for x in (sim.qpos, sim.qvel) if x.numel())
+
+    def _allocate_results(self, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self._metric_names = list(metrics)
+        types = {"reward": torch.float32, **dict.fromkeys(("terminated", "truncated", "diverged"), torch.bool)}
+        types |= {"episode_return": torch.float32, "episode_length": torch.int64}
+        for name, dtype in (types | {f"metric/{name}": x.dtype for name, x in metrics.items()}).items():
+            self.results[name] = self._sim.buffer(f"env/result/{name}", dtype=dtype, persistent=True)
+            self._zeros[dtype] = self.results[name].new_zeros(())  # a Python number in `where` would cost a kernel
+        return self.results
 
     def _terms(self, method: str) -> dict[str, Tensor]:
         terms = check_terms(self._sim._call(method, getattr(self._task, method)), f"{method}()", self._sim.num_envs)
@@ -146,8 +173,9 @@ class Program:
             self._reward_columns = self.latch.columns("reward", dict.fromkeys(terms, 1))
         check_same_names(terms, self._reward_names, "rewards()")
         weights = torch.stack([self._sim.reward_weight(name) for name in terms])
-        weighted = torch.stack(list(terms.values())).float() * weights[:, None]
-        weighted = self.latch.screen(weighted.T, self._reward_columns, diverged).T
+        weighted = (stack_as_float(list(terms.values())) * weights[:, None]).masked_fill_(diverged, 0.0)
+        if self.latch.screen(weighted.T, self._reward_columns):
+            weighted.nan_to_num_(0.0, 0.0, 0.0)
         named = {f"reward/{name}": row for name, row in zip(terms, weighted.unbind(), strict=True)}
         return weighted.sum(dim=0).nan_to_num_(), named
 
@@ -161,14 +189,6 @@ class Program:
     def stagger_time_limits(self) -> None:
         """Bring the running episodes' limits forward at random, so that envs do not all reset together for ever."""
         self.head_start.copy_(self._sim.randint(0, self.max_steps, self._sim.num_envs))
-
-    def _publish(self, **results: Tensor) -> None:
-        if not self.results:
-            for name, value in results.items():
-                self.results[name] = self._sim.buffer(f"env/result/{name}", dtype=value.dtype, persistent=True)
-        check_same_names(results, self.results, "metrics()")
-        for name, value in results.items():
-            self.results[name].copy_(value)
 
     def restart(self) -> None:
         """Start new episodes in the `ended` envs, which the backend has put in the model's initial state."""

@@ -78,11 +78,27 @@ class Randomizer:
         self._write(start | first, torch.ones(sim.num_envs, dtype=torch.bool, device=sim.device))
 
     def redraw(self, sim: Sim, mask: Tensor) -> None:
+        if sim._may_branch:
+            self._redraw_few(sim, mask)
+            return
         values = _perturbed(self._start, self._direct, sim.uniform)
-        if self._pool:
-            rows = self._first_variant + sim.randint(0, self._variants, sim.num_envs)
-            values |= {name: pool.index_select(0, rows) for name, pool in self._pool.items()}
-        self._write(values, mask)
+        self._write(values | self._pooled(sim, slice(None)), mask)
+
+    def _redraw_few(self, sim: Sim, mask: Tensor) -> None:
+        """The same values, computed only for the envs that need them. It reads the mask on the host."""
+        ids = mask.nonzero()[:, 0]
+        start = {name: rows.index_select(0, ids) for name, rows in self._start.items()}
+        values = _perturbed(start, self._direct, lambda low, high, x: sim.uniform(low, high, (len(mask), x[1]))[ids])
+        values |= self._pooled(sim, ids)
+        self._write(
+            {name: x.new_empty(len(mask), x.shape[1]).index_copy_(0, ids, x) for name, x in values.items()}, mask
+        )
+
+    def _pooled(self, sim: Sim, envs: Tensor | slice) -> Values:
+        if not self._pool:
+            return {}
+        rows = (self._first_variant + sim.randint(0, self._variants, sim.num_envs))[envs]
+        return {name: pool.index_select(0, rows) for name, pool in self._pool.items()}
 
     def _write(self, values: Values, mask: Tensor) -> None:
         for name, rows in values.items():

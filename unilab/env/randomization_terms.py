@@ -51,13 +51,21 @@ class Term:
 
     def apply(self, values: dict[str, Tensor], uniform: Callable[[float, float, tuple[int, int]], Tensor]) -> None:
         rows = values[self.setting.field]
-        old = rows.index_select(1, self.indices)
-        new = _combine(self.setting.op, old, uniform(*self.setting.range, (len(rows), len(self.indices))))
-        rows.index_copy_(1, self.indices, new)
+        drawn = uniform(*self.setting.range, (len(rows), len(self.indices)))
+        if self.setting.op == "scale":
+            ratio = drawn
+            _scale_(rows, self.indices, ratio)
+        else:
+            old = rows.index_select(1, self.indices)
+            rows.index_copy_(1, self.indices, new := _combine(self.setting.op, old, drawn))
+            if self.follower:
+                ratio = torch.where(old != 0, new / old, 1.0)
         if self.follower:
-            linked = values[self.follower]
-            ratio = torch.where(old != 0, new / old, 1.0).index_select(1, self.leaders)
-            linked.index_copy_(1, self.followers, linked.index_select(1, self.followers) * ratio)
+            _scale_(values[self.follower], self.followers, ratio.index_select(1, self.leaders))
+
+
+def _scale_(rows: Tensor, columns: Tensor, factors: Tensor) -> None:
+    rows.scatter_reduce_(1, columns.expand_as(factors), factors, "prod")
 
 
 def _combine(op: str, nominal: Tensor, drawn: Tensor) -> Tensor:
@@ -74,7 +82,7 @@ def resolve(setting: Randomize, all_settings: Sequence[Randomize], sim: Sim) -> 
     if nominal.dtype.kind != "f" or field == "opt.timestep" or nominal.ndim > 2:
         raise ConfigError(f"Cannot randomize {field}: it is part of the model's structure. Choose a physical value.")
     rows, width = _rows(setting, model, len(nominal)), nominal.shape[1]
-    columns = np.array(setting.columns or _DEFAULT_COLUMNS.get(field) or range(width))
+    columns = np.array([*dict.fromkeys(setting.columns or ())] or _DEFAULT_COLUMNS.get(field) or range(width))
     if columns.min() < 0 or columns.max() >= width:
         raise ConfigError(f"Cannot randomize columns {setting.columns} of {field}: it has 0 to {width - 1}.")
     chosen = torch.tensor(nominal[np.ix_(rows, columns)])

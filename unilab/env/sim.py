@@ -13,6 +13,7 @@ from torch import Tensor
 
 from unilab.backends.base import FIELDS, WRITABLE_FIELDS, Backend
 from unilab.env.draws import Draws
+from unilab.env.touches import Touches
 from unilab.errors import ConfigError, suggest
 from unilab.memory import require_memory
 
@@ -102,6 +103,7 @@ class Sim:
         self._buffers: dict[str, Tensor] = {}
         self._episodic: list[Tensor] = []
         self._written: set[str] = set()
+        self._touches = Touches(backend, lambda sensors: self.buffer("env/touched", sensors, torch.bool))
         self.episode_step = self._read_only("episode_step", self.buffer("env/episode_step", dtype=torch.int64))
         total = self.buffer("env/total_steps", dtype=torch.int64, persistent=True, per_env=False)
         self.total_steps = self._read_only("total_steps", total)
@@ -129,6 +131,17 @@ class Sim:
         """(num_envs, dim), in the sensor's units. Force and contact sensors read zero after a reset."""
         sensor = self._id("sensor", name)
         return self.sensordata.narrow(1, int(self.model.sensor_adr[sensor]), int(self.model.sensor_dim[sensor]))
+
+    @_looked_up_once
+    def touched(self, name: str) -> Tensor:
+        """bool (num_envs,): whether a touch or contact sensor read a force in any substep of this step.
+
+        It is False after a reset. A contact sensor needs `data="force"` and `reduce="netforce"` or `"maxforce"`.
+        """
+        index = self._touches.index(self._id("sensor", name))
+        flags = self._touches.flags
+        assert flags is not None
+        return self._view("touched", lambda: flags)[:, index]
 
     @_looked_up_once
     def joint(self, name: str) -> Joint:
@@ -241,6 +254,8 @@ class Sim:
     def uniform(self, low: Tensor | float, high: Tensor | float, shape: Shape) -> Tensor:
         """Draws from [low, high). `shape` is the whole shape, such as (sim.num_envs, 3) or `sim.qpos.shape`."""
         drawn = self._draws.take(_as_tuple(shape))
+        if isinstance(low, Tensor) and isinstance(high, Tensor) and all(_alike(x, drawn) for x in (low, high)):
+            return torch.lerp(low, high, drawn)
         if isinstance(low, Tensor) or isinstance(high, Tensor):
             return drawn * (high - low) + low
         return torch.rsub(drawn, low, alpha=low - high)  # the same, in one operation
@@ -324,6 +339,10 @@ def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
     return f"a value of type {type(value).__name__}"
+
+
+def _alike(first: Tensor, second: Tensor) -> bool:
+    return (first.dtype, first.device) == (second.dtype, second.device)
 
 
 def _as_tuple(shape: Shape) -> tuple[int, ...]:

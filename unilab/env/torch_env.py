@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import mujoco
@@ -12,11 +14,12 @@ import torch
 from torch import Tensor
 
 from unilab.backends.registry import choose_backend, create_backend
+from unilab.cuda.graphs import Graphs, Runner, State, run_eagerly
 from unilab.env.config import EnvCfg, env_backend_kwargs
 from unilab.env.delivery import deliver
 from unilab.env.draws import Draws
-from unilab.env.graphs import Graphs, Runner, State, run_eagerly
-from unilab.env.monitor import Monitor
+from unilab.env.layout import Layout
+from unilab.env.monitor import Counts, Monitor
 from unilab.env.program import Program
 from unilab.env.randomization import Randomizer
 from unilab.env.recorder import Recorder
@@ -52,9 +55,12 @@ class TorchEnv:
         device: Where actions and outputs live. The task runs on `sim.device`.
         dt: Seconds per action.
         action_limit: Actions mean something up to this far from zero.
+        layout: The names, places and shapes of the observations.
     """
 
-    _sim_class = Sim  # `unilab check` puts a watchful one in its place
+    # `unilab check` puts its own in their place.
+    _sim_class = Sim
+    _create_backend = staticmethod(create_backend)
 
     def __init__(self, task: Task, cfg: EnvCfg | None = None, *, model: mujoco.MjModel | None = None) -> None:
         """`model` stands in for the one that `task.build()` would give, as when a saved run is loaded."""
@@ -80,7 +86,7 @@ class TorchEnv:
         self._strict = name == "mjwarp" and cfg.mjwarp_validate_tensor_finite
         self._closed = False
         with torch.inference_mode(False), torch.no_grad():  # the state must be writable in and out of that mode
-            self.backend = create_backend(name, model, cfg.num_envs, self.device, **options)
+            self.backend = self._create_backend(name, model, cfg.num_envs, self.device, **options)
             self._assemble()
 
     def _assemble(self) -> None:
@@ -105,13 +111,16 @@ class TorchEnv:
         if self._on_host and self.device.type == "cuda":  # the one copy down is faster into pinned memory
             self._program.action.data = self._program.action.pin_memory()
         self._monitor = Monitor(self._program.latch, self._recorder, backend, cfg)
-        self._graphs = Graphs(backend.device, required=cfg.graphs == "on", compiled=cfg.compile)
+        advice = "; keep all state in sim.buffer()s, and draw with sim.uniform()"
+        self._graphs = Graphs(backend.device, cfg.graphs == "on", cfg.compile, advice)
 
         # One throwaway step shows every term, shape and random draw, and so every mistake in them. Off the host, a
         # second lets the backend capture the work for the fields that the first one declared.
         with self._leaving_no_trace():
             self._rehearse(run_eagerly, steps=1 if self._on_host else 2)
         self._draws.freeze()
+        self.sim._touches.freeze()
+        self.layout = self._describe()
         self._recorder.follow(self._program.ctrl)
         if self._wants_graphs():
             with self._leaving_no_trace():
@@ -122,6 +131,16 @@ class TorchEnv:
         task._in_use = True
         self._graphs.watch(task)
 
+    def _describe(self) -> Layout:
+        observations, terms = self._program.observations, {}
+        for group, widths in observations.layout.items():
+            edges = itertools.pairwise(itertools.accumulate(widths.values(), initial=0))
+            terms[group] = MappingProxyType(dict(zip(widths, itertools.starmap(slice, edges), strict=True)))
+        history = {group: observations.frames(group) for group in terms}
+        shapes = {group: tuple(latest.shape[1:]) for group, latest in observations.latest.items()}
+        groups = MappingProxyType(terms), MappingProxyType(history), MappingProxyType(shapes)
+        return Layout(*groups, self.num_actions, self.action_limit, self.dt)
+
     def _wants_graphs(self) -> bool:
         pays = self.sim.device.type == "cuda" and not self._strict
         return self.cfg.compile or self.cfg.graphs == "on" or (self.cfg.graphs == "auto" and pays)
@@ -129,13 +148,18 @@ class TorchEnv:
     def step(self, action: Tensor) -> StepResult:
         """Apply `action`, (num_envs, num_actions). What this returns is the caller's: no later step changes it."""
         self._require_action(action)
+        with torch.no_grad():
+            self._program.action.copy_(action)
+            self._step_in_place()
+            return self._result()
+
+    def _step_in_place(self) -> None:
         self.sim._check_views("between steps")
         self._follow_task()
         self._monitor.poll()
         if self.sim._written:  # by the caller, and `act` may read what derives from that
             self._refresh()
         with torch.no_grad():
-            self._program.action.copy_(action)
             if self.cfg.defer_finite_validation and not self._strict:
                 self._advance(self._graphs.run)
             else:
@@ -144,7 +168,6 @@ class TorchEnv:
                 self._monitor.request()
             else:
                 self._monitor.check()
-            return self._result()
 
     def _follow_task(self) -> None:
         """Take in what the caller has set on the task since the last step."""
@@ -186,7 +209,7 @@ class TorchEnv:
             ctrl = ctrl.nan_to_num(0.0, 0.0, 0.0)
         elif not self.cfg.defer_finite_validation and not self._strict:
             self._monitor.check()
-        self.backend.step_tensor(ctrl, nsteps)
+        self.sim._touches.step_physics(ctrl, nsteps)
 
     def _start_episodes(self, run: Runner) -> None:
         if self._randomizer.redrawn:
@@ -277,8 +300,16 @@ class TorchEnv:
         `metric/NAME` are means over steps. `episode_return`, `episode_length`, `termination/NAME` and a bool
         `metric/NAME` are means over the `episodes` that ended.
         """
-        counts = self._monitor.counts()
-        steps, episodes = self._program.step_means.read(clear), self._program.episode_means.read(clear)
+        means = self._program.step_means, self._program.episode_means
+        stats = self._name_stats(self._monitor.counts(), *(x.sums.tolist() for x in means))
+        if clear:
+            torch._foreach_zero_([x.sums for x in means])
+        return stats
+
+    def _name_stats(
+        self, counts: Counts, step_sums: Sequence[float], episode_sums: Sequence[float]
+    ) -> dict[str, float]:
+        steps, episodes = self._program.step_means.by_name(step_sums), self._program.episode_means.by_name(episode_sums)
         del steps["count"]
         totals = {"diverged": counts.diverged, "overflow": counts.overflow, "episodes": int(episodes.pop("count"))}
         return totals | episodes | steps
@@ -313,7 +344,11 @@ class TorchEnv:
         for name, value in self._settings().items():
             if state["settings"][name] != value:
                 raise ConfigError(f"This env state does not fit: its {name} is {state['settings'][name]}, not {value}.")
-        saved, own = state["tensors"], self.state_dict()["tensors"]
+        saved, own = dict(state["tensors"]), self.state_dict()["tensors"]
+        if "buffer/env/touched" in own and "buffer/env/touched" not in saved:
+            # The task has gained its force sensors since. Both are read afresh in the next step.
+            saved = {key: x for key, x in saved.items() if not key.endswith("/sensordata") or x.shape == own[key].shape}
+            saved["buffer/env/touched"] = torch.zeros_like(own["buffer/env/touched"])
         for key in sorted(saved.keys() | own.keys()):
             # A backend keeps only the fields that were read, so its keys may differ.
             optional = key.startswith("backend/") and not (key in saved and key in own)

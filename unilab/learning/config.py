@@ -54,6 +54,7 @@ class PpoCfg(AlgoCfg):
     entropy_coef: _Weight
     value_coef: _Weight
     max_grad_norm: Positive
+    tf32: bool = False
 
 
 @dataclass(kw_only=True)

@@ -1,7 +1,6 @@
 """A policy as one ONNX file that says how to use it. docs/export.md gives the format."""
 
 import contextlib
-import itertools
 import json
 import logging
 import os
@@ -17,11 +16,22 @@ from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError
 from unilab.files import replacing
 from unilab.learning.action_map import describe_actions
-from unilab.learning.networks import StatelessActor
 from unilab.learning.policy import load
 from unilab.learning.run import observation_shapes, task_settings
 
 EXPORT_VERSION = 1
+
+
+class _Positional(torch.nn.Module):
+    """An actor as a function of each observation group and then any memory, to the action and the new memory."""
+
+    def __init__(self, actor: Any, groups: list[str]) -> None:
+        super().__init__()
+        self.actor, self.groups, self.memory = actor, groups, actor.memory_sizes
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        action, memory = self.actor(dict(zip(self.groups, inputs, strict=False)), inputs[len(self.groups) :])
+        return action, *memory
 
 
 def export(run: str | os.PathLike[str], path: Path) -> dict[str, Any]:
@@ -29,7 +39,7 @@ def export(run: str | os.PathLike[str], path: Path) -> dict[str, Any]:
     env, policy = load(run, num_envs=2, backend="cpu")
     with env:
         shapes = observation_shapes(env)
-        actor = StatelessActor(policy._actor, list(shapes)).eval()
+        actor = _Positional(policy._actor.actor, list(shapes)).eval()
         metadata = _metadata(env) | {"iteration": policy.iteration}
     inputs = {"obs" if group == "policy" else group: shape for group, shape in shapes.items()}
     inputs |= {f"{name}_in": [width] for name, width in actor.memory.items()}
@@ -58,12 +68,10 @@ def export(run: str | os.PathLike[str], path: Path) -> dict[str, Any]:
 
 
 def _metadata(env: TorchEnv) -> dict[str, Any]:
-    observations = env._program.observations
     layout = {}
     for group in observation_shapes(env):
-        sizes = observations.layout[group]
-        starts = itertools.accumulate(sizes.values(), initial=0)
-        terms = [{"name": name, "start": at, "size": sizes[name]} for name, at in zip(sizes, starts, strict=False)]
+        columns = env.layout.observations[group]
+        terms = [{"name": name, "start": x.start, "size": x.stop - x.start} for name, x in columns.items()]
         layout["obs" if group == "policy" else group] = terms
     return {
         "format_version": EXPORT_VERSION,

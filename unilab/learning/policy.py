@@ -11,6 +11,7 @@ from unilab.backends.registry import check_backend_name
 from unilab.env.config import EnvCfg
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError
+from unilab.learning.algos.registry import load_actor
 from unilab.learning.config import algo_cfg
 from unilab.learning.restore import restore_env
 from unilab.learning.run import open_checkpoint
@@ -42,6 +43,28 @@ class Policy:
         self._actor.reset(mask)  # type: ignore[operator]
 
 
+class WithMemory(torch.nn.Module):
+    """Holds a trained actor's memory from one call to the next."""
+
+    def __init__(self, actor: Any) -> None:
+        super().__init__()
+        self.actor = actor
+        self._memory: tuple[Tensor, ...] = ()
+
+    def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
+        like = obs["policy"]
+        memory = self._memory or tuple(like.new_zeros(len(like), size) for size in self.actor.memory_sizes.values())
+        action: Tensor
+        action, self._memory = self.actor(obs, memory)
+        return action
+
+    def reset(self, mask: Tensor | None) -> None:
+        if mask is None:
+            self._memory = ()
+        else:
+            self._memory = tuple(x.masked_fill(mask.to(x.device, torch.bool)[:, None], 0.0) for x in self._memory)
+
+
 def load(
     run: str | os.PathLike[str], task_options: Mapping[str, Any] | None = None, **cfg: Any
 ) -> tuple[TorchEnv, Policy]:
@@ -59,10 +82,8 @@ def load(
     # The saved EnvCfg is resolved, so it would otherwise hide a new task.decimation and the like.
     kept = {key: value for key, value in saved.config["env"].items() if key not in (*_OF_THE_MACHINE, *task_options)}
     env = restore_env(saved, task, EnvCfg(**(validated(EnvCfg, kept, "env.") | cfg)))
-    from unilab.learning.networks import load_actor
-
     try:
         actor = load_actor(env, algo_cfg(saved.config["algo"]), checkpoint["learner"])
     except (RuntimeError, KeyError):
         raise ConfigError(f"The checkpoint in {run} does not fit its config.yaml. Use one from the same run.") from None
-    return env, Policy(actor, checkpoint["iteration"])
+    return env, Policy(WithMemory(actor), checkpoint["iteration"])

@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Self, TypeVar
 
 import torch
@@ -55,6 +55,17 @@ class Ranks:
         if self.size > 1:
             dist.all_gather_object(items, item)
         return items
+
+    def average(self, tensor: torch.Tensor) -> None:
+        """In place. On a GPU the host does not wait for it."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+            tensor /= self.size
+
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite them with rank 0's."""
+        for tensor in tensors if self.size > 1 else ():
+            dist.broadcast(tensor, src=0)
 
     def gather(self, item: T) -> list[T]:
         """Every rank's `item`, on rank 0 alone."""

@@ -20,7 +20,7 @@ from unilab.learning.run import Run, observation_shapes, task_settings
 from unilab.settings import plain
 
 if TYPE_CHECKING:
-    from unilab.learning.rsl_adapter import Learner
+    from unilab.learning.algos.learner import Learner
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +65,15 @@ def require_same_networks(run: Run, cfg: TrainCfg) -> None:
 def rank_state(learner: "Learner") -> dict[str, Any]:
     """This rank's entry in a checkpoint."""
     device = learner.env.device
-    generators = {"cpu": torch.get_rng_state(), device.type: _generators(device).get_rng_state()}
-    state = {"env": learner.env.state_dict(), "learner": learner.own_state(), "generators": generators}
-    on_host: dict[str, Any] = tree_map_only(Tensor, Tensor.cpu, state)
-    return on_host
+    generators = {"cpu": torch.get_rng_state()}
+    if device.type != "cpu":  # the env's own GPU, which need not be the current one
+        generators[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return on_host({"env": learner.env.state_dict(), "learner": learner.own_state(), "generators": generators})
+
+
+def on_host(state: dict[str, Any]) -> dict[str, Any]:
+    copy: dict[str, Any] = tree_map_only(Tensor, Tensor.cpu, state)
+    return copy
 
 
 def resume(checkpoint: dict[str, Any], cfg: TrainCfg, learner: "Learner") -> None:
@@ -89,7 +94,8 @@ def resume(checkpoint: dict[str, Any], cfg: TrainCfg, learner: "Learner") -> Non
         else:
             env.load_state_dict(own["env"])
             torch.set_rng_state(own["generators"]["cpu"])
-            _generators(env.device).set_rng_state(own["generators"][env.device.type])
+            if env.device.type != "cpu":
+                torch.get_device_module(env.device).set_rng_state(own["generators"][env.device.type], env.device)
     except (RuntimeError, KeyError, ValueError) as error:
         raise ConfigError(
             f"The checkpoint at resume={cfg.resume} does not fit its run's config.yaml "
@@ -107,7 +113,3 @@ def resume(checkpoint: dict[str, Any], cfg: TrainCfg, learner: "Learner") -> Non
 
 def _changed(saved: Mapping[str, Any], now: Mapping[str, Any]) -> set[str]:
     return {key for key in saved if saved[key] != now.get(key)}
-
-
-def _generators(device: torch.device) -> Any:
-    return torch if device.type == "cpu" else torch.get_device_module(device)

@@ -29,11 +29,13 @@ from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
 from unilab.files import replacing, require_version
 from unilab.learning.config import TrainCfg
+from unilab.learning.migrations import upgraded
+from unilab.learning.networks.models import observation_groups
 from unilab.settings import plain
 from unilab.tasks.registry import task_code, task_file
 
 RUN_VERSION = 1
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 _PACKAGES = ("torch", "numpy", "mujoco", "mujoco-warp", "warp-lang", "rsl-rl-lib")
 
 
@@ -167,7 +169,10 @@ def open_checkpoint(path: str | os.PathLike[str]) -> tuple[Run, dict[str, Any]]:
     except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
         raise ConfigError(f"{path} is damaged or is not a checkpoint. Name another of the run's checkpoints.") from None
     require_version(path, checkpoint, CHECKPOINT_VERSION)
-    return run, checkpoint
+    try:
+        return run, upgraded(checkpoint)
+    except (LookupError, TypeError, AttributeError):
+        raise ConfigError(f"{path} is not a checkpoint of unilab's. Name one that `unilab train` wrote.") from None
 
 
 def task_settings(task: Task) -> dict[str, Any]:
@@ -177,8 +182,7 @@ def task_settings(task: Task) -> dict[str, Any]:
 
 def observation_shapes(env: TorchEnv) -> dict[str, list[int]]:
     """Of the groups that the policy sees."""
-    observations = env._program.observations
-    return {group: list(observations.latest[group].shape[1:]) for group in ("policy", *observations.images)}
+    return {group: list(env.layout.shapes[group]) for group in observation_groups(env.layout, "actor")}
 
 
 def require_unused(run_dir: str | None) -> None:

@@ -91,7 +91,7 @@ class _Trainer:
             else:
                 self.env._program.stagger_time_limits()
         if parent is None and ranks.size > 1:
-            self.learner.alg.broadcast_parameters()
+            self.learner.share_weights()
 
         is_new = ranks.share(self.run is None)[0]
         with ranks.together():
@@ -131,8 +131,8 @@ class _Trainer:
         self.env = restore.restore_env(parent, cfg.task, settings) if parent else TorchEnv(cfg.task, settings)
         self.stack.enter_context(self.env)
         # Imported late, so that a mistake in the task or the model is reported without this wait.
+        from unilab.learning.algos.registry import make_learner
         from unilab.learning.logs import require_wandb
-        from unilab.learning.rsl_adapter import make_learner
 
         if cfg.wandb:
             require_wandb()
@@ -157,7 +157,8 @@ class _Trainer:
         cfg, progress, before = self.cfg, self.progress, time.monotonic()
         if self.clips and cfg.video_interval and progress.iteration % cfg.video_interval == 0:
             self.clips.start(progress.run_dir / "videos" / f"iteration_{progress.iteration:06d}.mp4")
-        scalars = self.learner.iterate(progress.iteration + 1) | self._env_scalars()
+        report = self.learner.iterate(progress.iteration + 1)
+        scalars = report.scalars | self._env_scalars(report.env_stats)
         steps = self.env.num_envs * cfg.algo.steps_per_env * self.ranks.size
         progress.iteration += 1
         progress.env_steps += steps
@@ -169,9 +170,9 @@ class _Trainer:
             if self.clips:
                 self.clips.write(only_if_full=True)
 
-    def _env_scalars(self) -> dict[str, float]:
+    def _env_scalars(self, own_stats: dict[str, float]) -> dict[str, float]:
         """The env's statistics for this iteration, over all ranks."""
-        stats = self.ranks.share(self.env.stats(clear=True))
+        stats = self.ranks.share(own_stats)
         episodes = [own.pop("episodes") for own in stats]
         scalars: dict[str, float] = {}
         for name in stats[0]:
@@ -189,7 +190,8 @@ class _Trainer:
         states = self.ranks.gather(own)
         with self.ranks.together():
             if self.run and self.logs:
-                contents = {"env_steps": self.progress.env_steps, "learner": self.learner.alg.save(), "ranks": states}
+                shared = restore.on_host(self.learner.shared_state())
+                contents = {"env_steps": self.progress.env_steps, "learner": shared, "ranks": states}
                 self.run.save_checkpoint(self.progress.iteration, contents, self.cfg.keep_checkpoints)
                 self.logs.flush()
 

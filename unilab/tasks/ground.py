@@ -87,6 +87,11 @@ class HeightMap:
         self._heights = sim.tensor(np.nan_to_num(heights, nan=np.nanmin(heights)))
         self._corner, self._last, self._columns = sim.tensor(corner), sim.tensor(shape - 1), int(shape[1])
 
+    @property
+    def level(self) -> float | None:
+        """The ground's one height, or None if it is uneven."""
+        return self._level
+
     def __call__(self, xy: Tensor) -> Tensor:
         """The heights, (...), under the world positions `xy`, (..., 2). Over a void, that of the lowest ground."""
         if self._level is not None:

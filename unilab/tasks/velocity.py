@@ -14,12 +14,13 @@ from unilab.env.config import Positive, Range
 from unilab.env.sim import Sim
 from unilab.tasks.legged.anatomy import equality_rows
 from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask
-from unilab.tasks.parts import Curriculum, HeightMap, noisy, push
+from unilab.tasks.parts import Curriculum, HeightMap, push
 
 log = logging.getLogger(__name__)
 
 MAX_ACTION = 6.0
 MAX_TILT = 1.0  # rad from upright
+NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0, "height_scan": 0.01}  # either way
 
 
 class Velocity(LeggedTask):
@@ -87,9 +88,15 @@ class Velocity(LeggedTask):
         self.positions = sim.tensor(model.jnt_qposadr[joints], torch.int64)
         self.speeds = sim.tensor(model.jnt_dofadr[joints], torch.int64)
         self.servos = sim.tensor([list(model.actuator_trnid[:, 0]).index(joint) for joint in joints], torch.int64)
+        self._qpos_columns, self._qvel_columns, self._servo_columns = map(
+            _as_slice, (self.positions, self.speeds, self.servos)
+        )
         self.scales = sim.tensor([self.action_scale[name] for name in self.joints])
         self.stand_qpos, self.stand_ctrl, self.stand_act = map(sim.tensor, (stand.qpos, stand.ctrl, stand.act))
         self.stand_joints = self.stand_qpos[self.positions]
+        w, i, j, k = stand.joint(self.root).qpos[3:]
+        self._facing_ahead, self._facing_back = sim.tensor([[w, i, j, k], [-k, -j, i, w]])
+        self._start_position = sim.tensor(stand.joint(self.root).qpos[:3] + np.array([0, 0, 0.02 * self.height]))
         # Moving one joint of a closed chain would open it, so those start exactly in the standing pose.
         self.start_noise = 0.4 * self.scales * sim.tensor(~equality_rows(model, stand)[1][model.jnt_dofadr[joints]])
 
@@ -97,6 +104,11 @@ class Velocity(LeggedTask):
             kind: [sim.sensor(f"foot{i}_{kind}") for i in range(len(self.feet))]
             for kind in ("position", "velocity", "contact")
         }
+        # A foot's position, velocity and contact count lie side by side, so all the feet are one view.
+        block = sim.sensordata.narrow(1, int(model.sensor("foot0_position").adr[0]), 7 * len(self.feet))
+        self._foot_readings = dict(zip(self.foot_sensors, block.unflatten(1, (-1, 7)).split(3, dim=2), strict=True))
+        has_forces = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SENSOR, "unilab_foot0_force") >= 0
+        self._touches = [sim.touched(f"unilab_foot{i}_force") for i in range(len(self.feet))] if has_forces else None
         feet = np.array([stand.sensor(f"foot{i}_position").data for i in range(len(self.feet))])
         self.foot_rest = sim.tensor(feet[:, 2])
         self.footprint = sim.tensor(np.r_[feet[:, :2] - stand.body(self.base).xpos[:2], [[0, 0]]])
@@ -111,10 +123,16 @@ class Velocity(LeggedTask):
         self.error = sim.buffer("error", 2)  # of the planar velocity, and of the yaw rate
         self.episode_error = sim.buffer("episode_error")
         self.base_height = sim.buffer("base_height")
+        self._zero, self._alive = sim.tensor(0.0), sim.tensor(np.ones(sim.num_envs))
+        widths = {"joint_positions": len(joints), "joint_velocities": len(joints), "height_scan": len(self.scan_points)}
+        self._noise_widths = {x: widths.get(x, 3) for x in NOISE if x != "height_scan" or self.height_scan}
+        self._noise = sim.tensor(np.concatenate([np.full(n, NOISE[x]) for x, n in self._noise_widths.items()]))
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
-        offsets = action.clamp(-MAX_ACTION, MAX_ACTION) * self.scales
-        return self.stand_ctrl.expand(sim.num_envs, -1).index_add(1, self.servos, offsets)
+        action = action.clamp(-MAX_ACTION, MAX_ACTION)
+        if isinstance(self._servo_columns, slice) and self.num_actions == sim.model.nu:
+            return torch.addcmul(self.stand_ctrl, action, self.scales)
+        return self.stand_ctrl.expand(sim.num_envs, -1).index_add(1, self.servos, action * self.scales)
 
     def measure(self, sim: Sim) -> None:
         planar = (self.command[:, :2] - sim.sensor("velocity")[:, :2]).norm(dim=1)
@@ -127,23 +145,22 @@ class Velocity(LeggedTask):
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         swing = (self._clock(sim) + self.foot_phase).sin()  # positive while a foot should be in the air
-        contact = self._feet("contact")[..., 0] > 0
-        off_arc = (swing - self._foot_heights() / self.lift).clamp(-0.7, 1.2) * (swing > 0)
-        torque = sim.actuator_force.index_select(1, self.servos) / self.usual_torque
+        contact, per_foot, per_joint = self._foot_contacts(), 1 / swing.shape[1], 1 / self.num_actions
+        off_arc = swing.sub(self._foot_heights(), alpha=1 / self.lift).clamp(-0.7, 1.2) * (swing > 0)
         return {
-            "alive": torch.ones_like(self.base_height),
+            "alive": self._alive,
             "track_velocity": (-2.5 * self.error[:, 0]).exp(),
             "track_yaw": (-1.5 * self.error[:, 1]).exp(),
             "gait": torch.where(contact, -swing, swing).mean(dim=1),
-            "foot_lift": -off_arc.square().mean(dim=1),
-            "slip": -(self._feet("velocity")[..., :2].square().sum(dim=2) * contact).mean(dim=1),
-            "tilt": -sim.sensor("up")[:, :2].square().sum(dim=1),
-            "height": -(self.base_height / self.tall - 1).square(),
-            "bounce": -sim.sensor("velocity")[:, 2].square(),
-            "wobble": -sim.sensor("gyro")[:, :2].square().sum(dim=1),
-            "pose": -self._joint_offsets(sim).square().mean(dim=1),
-            "action_rate": -(sim.action - sim.last_action).square().mean(dim=1),
-            "torque": -torque.square().sum(dim=1),
+            "foot_lift": self._penalty(off_arc, per_foot),
+            "slip": self._penalty(self._feet("velocity")[..., :2] * contact[..., None], per_foot),
+            "tilt": self._penalty(sim.sensor("up")[:, :2]),
+            "height": self._penalty(self.base_height - self.tall, 1 / self.tall**2),
+            "bounce": self._penalty(sim.sensor("velocity")[:, 2]),
+            "wobble": self._penalty(sim.sensor("gyro")[:, :2]),
+            "pose": self._penalty(self._joint_offsets(sim), per_joint),
+            "action_rate": self._penalty(sim.action - sim.last_action, per_joint),
+            "torque": self._penalty(sim.actuator_force[:, self._servo_columns], 1 / self.usual_torque**2),
         }
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
@@ -160,28 +177,25 @@ class Velocity(LeggedTask):
 
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
         clock, base = self._clock(sim), sim.sensor("position")
-        sensed = {  # what a real robot has, and the noise on each
-            "gyro": (sim.sensor("gyro"), 0.2),
-            "up": (sim.sensor("up"), 0.05),
-            "joint_positions": (self._joint_offsets(sim), 0.01),
-            "joint_velocities": (sim.qvel.index_select(1, self.speeds), 1.0),
-            "last_action": (sim.action.clamp(-MAX_ACTION, MAX_ACTION), 0.0),
-            "command": (self.command, 0.0),
-            "clock": (torch.cat([clock.sin(), clock.cos()], dim=1), 0.0),
+        sensed = {  # what a real robot has
+            "gyro": sim.sensor("gyro"),
+            "up": sim.sensor("up"),
+            "joint_positions": self._joint_offsets(sim),
+            "joint_velocities": sim.qvel[:, self._qvel_columns],
+            "last_action": sim.action.clamp(-MAX_ACTION, MAX_ACTION),
+            "command": self.command,
+            "clock": torch.cat([clock.sin(), clock.cos()], dim=1),
         }
         if self.height_scan:
             points = base[:, None, :2] + _turned(self.scan_points, sim.sensor("forward"))
-            sensed["height_scan"] = (base[:, 2:3] - self.ground(points) - self.tall, 0.01)
+            sensed["height_scan"] = base[:, 2:3] - self.ground(points) - self.tall
         privileged = {
             "velocity": sim.sensor("velocity"),
             "height": self.ground.clearance(base),
             "foot_heights": self._foot_heights(),
-            "foot_contacts": self._feet("contact") > 0,
+            "foot_contacts": self._foot_contacts(),
         }
-        return {
-            "policy": {name: noisy(sim, value, self.noise * noise) for name, (value, noise) in sensed.items()},
-            "critic": {name: value for name, (value, _) in sensed.items()} | privileged,
-        }
+        return {"policy": sensed | self._with_noise(sim, sensed), "critic": sensed | privileged}
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
         self._draw_command(sim, mask)
@@ -190,15 +204,31 @@ class Velocity(LeggedTask):
         if sim.model.na:  # servos with a lag
             sim.write("act", self.stand_act, mask)
 
-        xy, z, quat = sim.joint(self.root).qpos.split([2, 1, 4], dim=1)
+        xy, z = self._start_position.expand(sim.num_envs, -1).split(2, dim=1)
         if self.curriculum:
             xy = self.curriculum.start_positions(sim)
-        yaw = sim.uniform(-math.pi, math.pi, (sim.num_envs, 1))
-        footprint = xy[:, None] + _turned(self.footprint, torch.cat([yaw.cos(), yaw.sin()], dim=1))
-        z = z + self.ground(footprint).amax(dim=1, keepdim=True) + 0.02 * self.tall
-        w, i, j, k = quat.unbind(dim=1)
-        quat = (yaw / 2).cos() * quat + (yaw / 2).sin() * torch.stack([-k, -j, i, w], dim=1)
+        half_yaw = sim.uniform(-math.pi / 2, math.pi / 2, (sim.num_envs, 1))
+        cos, sin = half_yaw.cos(), half_yaw.sin()
+        if self.ground.level is None:
+            heading = torch.cat([cos.square() - sin.square(), 2 * cos * sin], dim=1)
+            z = z + self.ground(xy[:, None] + _turned(self.footprint, heading)).amax(dim=1, keepdim=True)
+        elif self.ground.level:
+            z = z + self.ground.level
+        quat = torch.addcmul(cos * self._facing_ahead, sin, self._facing_back)
         sim.write("qpos", torch.cat([xy, z, quat], dim=1), mask, joint=self.root)
+
+    def _penalty(self, values: Tensor, factor: float = 1.0) -> Tensor:
+        """`-factor` times each env's sum of squares."""
+        squares = torch.addcmul(self._zero, values, values, value=-factor)
+        return squares.flatten(1).sum(dim=1) if squares.ndim > 1 else squares
+
+    def _with_noise(self, sim: Sim, sensed: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The terms that have noise, which is added to all of them at once."""
+        if not self.noise:
+            return {}
+        values = torch.cat([sensed[name] for name in self._noise_widths], dim=1)
+        values.addcmul_(sim.uniform(-self.noise, self.noise, values.shape), self._noise)
+        return dict(zip(self._noise_widths, values.split(list(self._noise_widths.values()), dim=1), strict=True))
 
     def _draw_command(self, sim: Sim, mask: Tensor) -> None:
         drawn = sim.uniform(self.command_low, self.command_high, self.command.shape)
@@ -208,14 +238,24 @@ class Velocity(LeggedTask):
         return sim.episode_step[:, None] * (2 * math.pi * sim.dt / self.stride)
 
     def _joint_offsets(self, sim: Sim) -> Tensor:
-        return sim.qpos.index_select(1, self.positions) - self.stand_joints
+        return sim.qpos[:, self._qpos_columns] - self.stand_joints
 
     def _feet(self, kind: str) -> Tensor:
         """(num_envs, feet, n)."""
-        return torch.stack(self.foot_sensors[kind], dim=1)
+        return self._foot_readings[kind]
+
+    def _foot_contacts(self) -> Tensor:
+        """bool (num_envs, feet): pushed in any substep. A run's model with no force sensors shows the last one only."""
+        return torch.stack(self._touches, dim=1) if self._touches else self._feet("contact")[..., 0] > 0
 
     def _foot_heights(self) -> Tensor:
         return self.ground.clearance(self._feet("position")) - self.foot_rest
+
+
+def _as_slice(indices: Tensor) -> Tensor | slice:
+    """A slice if they follow one another, since that gives a view where indices give a copy."""
+    first, count = int(indices[0]), len(indices)
+    return slice(first, first + count) if indices.tolist() == list(range(first, first + count)) else indices
 
 
 def _alternate(feet: np.ndarray) -> np.ndarray:

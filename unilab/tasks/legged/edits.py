@@ -9,6 +9,7 @@ from unilab.errors import ConfigError
 from unilab.tasks.ground import ignore_default_pose
 
 _IMU = "unilab_imu"
+_MAX_FORCE = 2  # a contact sensor's reduce="maxforce"
 
 
 def compile_with_names(spec: mujoco.MjSpec) -> mujoco.MjModel:
@@ -47,7 +48,8 @@ def replace_sensors(
 
     `data` is the standing pose, facing along x. The base gets a frame at `centre` that is upright in it. `velocity`,
     `gyro` and `up` (the world's vertical) are in that frame; its `position` and its x axis, `forward`, are in the
-    world's. So are a sole's `footN_position` and `footN_velocity`. `footN_contact` counts the foot's contacts.
+    world's. So are a sole's `footN_position` and `footN_velocity`. `footN_contact` counts the foot's contacts in
+    the last substep, and `unilab_footN_force` is the largest of their forces.
     """
     for sensor in list(spec.sensors):
         spec.delete(sensor)
@@ -55,6 +57,13 @@ def replace_sensors(
 
     def on_site(name: str, kind: mujoco.mjtSensor, site: str) -> None:
         spec.add_sensor(name=name, type=kind, objtype=objects.mjOBJ_SITE, objname=site)
+
+    def on_foot(name: str, data: mujoco.mjtConDataField, geoms: np.ndarray) -> None:
+        """Without the reduction a count is a position sensor, and each refresh would have to detect collisions."""
+        foot = model.body_weldid[model.geom_bodyid[geoms].min()]
+        kind = objects.mjOBJ_XBODY if foot in model.body_parentid else objects.mjOBJ_BODY  # one body is matched faster
+        where = {"objtype": kind, "objname": model.body(foot).name}
+        spec.add_sensor(name=name, type=kinds.mjSENS_CONTACT, intprm=[1 << int(data), _MAX_FORCE, 1], **where)
 
     def add_site(name: str, body: int, position: np.ndarray) -> None:
         """At `position` in the world, and aligned with the world's axes."""
@@ -75,8 +84,6 @@ def replace_sensors(
         add_site(f"unilab_{name}", body, data.geom_xpos[geoms].mean(axis=0))
         on_site(f"{name}_position", kinds.mjSENS_FRAMEPOS, f"unilab_{name}")
         on_site(f"{name}_velocity", kinds.mjSENS_FRAMELINVEL, f"unilab_{name}")
-        subtree = {
-            "objtype": objects.mjOBJ_XBODY,
-            "objname": model.body(model.body_weldid[model.geom_bodyid[geoms].min()]).name,
-        }
-        spec.add_sensor(name=f"{name}_contact", type=kinds.mjSENS_CONTACT, intprm=[1, 0, 1], **subtree)
+        on_foot(f"{name}_contact", mujoco.mjtConDataField.mjCONDATA_FOUND, geoms)
+    for index, geoms in enumerate(soles):
+        on_foot(f"unilab_foot{index}_force", mujoco.mjtConDataField.mjCONDATA_FORCE, geoms)

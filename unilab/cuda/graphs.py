@@ -1,6 +1,5 @@
-"""Replays the step's torch segments from graphs, once each has been shown to match its eager run."""
+"""Replays an env's or a learner's torch segments from graphs, once each has been shown to match its eager run."""
 
-import gc
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,33 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unilab.env.tape import Tape
+from unilab.cuda.capture import Segment, record
 from unilab.errors import ConfigError
 
-Segment = Callable[[], None]
 Runner = Callable[[Segment], None]
 State = dict[str, Tensor]
 
 
 def run_eagerly(segment: Segment) -> None:
     segment()
-
-
-def record(segment: Segment, device: torch.device, compiled: bool = False) -> Segment:
-    """A CUDA graph on a GPU, and a tape on the CPU. This runs the segment, and raises `RuntimeError` if it cannot."""
-    # Taped on CUDA too: that names a host read, where a failed capture would leave only an error code.
-    replay = Tape(segment).replayer(compiled)
-    if compiled:
-        replay()  # which compiles it
-    if device.type != "cuda":
-        return replay
-    gc.collect()  # freeing a Warp array in the middle of a capture would break it
-    graph = torch.cuda.CUDAGraph()
-    capture = torch.cuda.graph(graph, stream=torch.cuda.Stream(device), capture_error_mode="thread_local")
-    # The outer context puts the caller's stream back even if the capture fails.
-    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.current_stream(device)), capture:
-        (replay if compiled else segment)()
-    return graph.replay
 
 
 class _Same:
@@ -65,31 +46,36 @@ class _Call:
 
 
 class Graphs:
-    """The recorded segments. One that has no recording runs eagerly."""
+    """The recorded segments, by name. One that has no recording runs eagerly."""
 
-    def __init__(self, device: torch.device, required: bool, compiled: bool) -> None:
-        self._device, self._required, self._compiled = device, required or compiled, compiled
+    def __init__(self, device: torch.device, required: bool, compiled: bool = False, advice: str = "") -> None:
+        """With `required`, what cannot be replayed is an error. `advice` is for a replay that gives other results."""
+        self._device, self._required, self._compiled, self._advice = device, required or compiled, compiled, advice
         self.replays: dict[str, Segment] = {}
         self._attributes: dict[str, Any] = {}
 
     def run(self, segment: Segment) -> None:
         self.replays.get(segment.__name__, segment)()
 
-    def watch(self, task: Any) -> None:
+    def watch(self, task: object) -> None:
         """Note the task's Python values. A graph holds them as constants."""
         self._attributes = python_state(vars(task))
 
-    def drop_if_changed(self, task: Any) -> None:
+    def drop_if_changed(self, task: object) -> None:
         if self.replays and (changed := self._changed_attribute(task)):
             self.replays.clear()
             self._give_up("the step", f"task.{changed} was changed; keep it in a sim.buffer and use copy_() or fill_()")
 
-    def _changed_attribute(self, task: Any) -> str | None:
+    def _changed_attribute(self, task: object) -> str | None:
         now = python_state(vars(task))
         return next((name for name, value in now.items() if value != self._attributes.get(name, ())), None)
 
     def capture(
-        self, rehearse: Callable[[Runner], None], save: Callable[[], State], load: Callable[[State], None], task: Any
+        self,
+        rehearse: Callable[[Runner], None],
+        save: Callable[[], State],
+        load: Callable[[State], None],
+        task: object = None,
     ) -> None:
         """Capture each segment that `rehearse` runs, and keep the graphs that reproduce every one of those runs.
 
@@ -103,9 +89,10 @@ class Graphs:
             segment()
             calls.append(_Call(segment, before, save()))
 
-        self.watch(task)
+        if task is not None:
+            self.watch(task)
         rehearse(trace)
-        if changed := self._changed_attribute(task):
+        if task is not None and (changed := self._changed_attribute(task)):
             # Any segment might read the attribute, and a few steps cannot show that none does.
             self._give_up("the step", f"the task changes self.{changed}; keep it in a sim.buffer and use copy_()")
             return
@@ -120,8 +107,7 @@ class Graphs:
         while difference := self._first_difference(calls, save, load):
             name, key = difference
             del self.replays[name]
-            cause = f"its replay gave another {key}; keep all state in sim.buffer()s, and draw with sim.uniform()"
-            self._give_up(f"the {name!r} segment", cause)
+            self._give_up(f"the {name!r} segment", f"its replay gave another {key}{self._advice}")
 
     def _first_difference(
         self, calls: list[_Call], save: Callable[[], State], load: Callable[[State], None]

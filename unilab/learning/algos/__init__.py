@@ -1,0 +1,1 @@
+"""The learning algorithms, each behind the interface of a `Learner`."""

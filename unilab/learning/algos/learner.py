@@ -1,0 +1,80 @@
+"""`Learner`: all that the training loop knows of an algorithm."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unilab.env.stepper import Stepper
+from unilab.env.torch_env import TorchEnv
+from unilab.errors import ConfigError, TrainingError
+from unilab.learning.ranks import Ranks
+
+
+class Report(NamedTuple):
+    """One iteration on one rank, in plain numbers."""
+
+    scalars: dict[str, float]
+    """The learner's, under their names in the logs."""
+    env_stats: dict[str, float]
+    """As `env.stats(clear=True)` gives them."""
+
+
+class Learner(ABC):
+    """An algorithm at work on one rank's env.
+
+    Attributes:
+        on_step: Called after each env step.
+    """
+
+    def __init__(self, env: TorchEnv, ranks: Ranks) -> None:
+        if env.num_actions == 0:
+            raise ConfigError(
+                f"The task {type(env.task).__name__} has no actions to learn. Add an <actuator> to its model."
+            )
+        self.env, self.ranks, self.stepper = env, ranks, Stepper(env)
+        self.on_step: Callable[[], None] = lambda: None
+
+    @abstractmethod
+    def iterate(self, iteration: int) -> Report:
+        """Take `steps_per_env` steps and learn from them. Raises the env's faults, and its own."""
+
+    @abstractmethod
+    def weights(self) -> dict[str, Tensor]:
+        """The live tensors of its networks, normalisers included, as "actor.NAME" and "critic.NAME"."""
+
+    @abstractmethod
+    def shared_state(self) -> dict[str, Any]:
+        """For a checkpoint: what is the same on every rank."""
+
+    @abstractmethod
+    def own_state(self) -> dict[str, Any]:
+        """What this rank alone holds."""
+
+    @abstractmethod
+    def load(self, shared: dict[str, Any], own: dict[str, Any], same_episodes: bool) -> None:
+        """Restore both states. Unless `same_episodes`, the env starts new ones, and may have another size."""
+
+    @abstractmethod
+    def set_learning_rate(self, rate: float) -> None: ...
+
+    def share_weights(self) -> None:
+        """Give every rank the first one's."""
+        self.ranks.broadcast(self.weights().values())
+
+    def require_finite_weights(self, iteration: int) -> None:
+        """Waits for the device."""
+        weights = self.weights()
+        finite = torch.stack([x.isfinite().all() for x in weights.values()]).tolist()
+        if bad := [name for name, ok in zip(weights, finite, strict=True) if not ok]:
+            what = "The policy's noise scale (std)" if bad[0].endswith("log_std") else f"The learner's {bad[0]}"
+            raise TrainingError(
+                f"{what} became non-finite in iteration {iteration}; the env's outputs were finite. "
+                "Lower algo.learning_rate, or scale very large rewards and observations down."
+            ) from None
+
+
+def prefixed(**parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{prefix}.{name}": x for prefix, part in parts.items() for name, x in part.items()}

@@ -1,0 +1,150 @@
+"""Soft actor-critic: rsl_rl's, as a `Learner`. It runs eagerly."""
+
+import contextlib
+import io
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from rsl_rl.algorithms import SAC
+from rsl_rl.models import CNNModel, MLPModel, QCNNModel, QMLPModel
+from tensordict import TensorDict
+from torch import Tensor, nn
+
+from unilab.env.layout import Layout
+from unilab.env.torch_env import TorchEnv
+from unilab.learning.algos.learner import Learner, Report, prefixed
+from unilab.learning.algos.replay_buffer import load_replay, save_replay
+from unilab.learning.config import AlgoCfg, SacCfg
+from unilab.learning.networks.builtin import Memory
+from unilab.learning.networks.models import observation_groups
+from unilab.learning.ranks import Ranks
+from unilab.memory import require_memory
+
+_ROLES = ("actor", "critic")
+
+
+class Sac(Learner):
+    _PER_ENV = ("_returns", "_noise", "_noise_steps_left")  # which rsl_rl's own `save` leaves out
+
+    def __init__(self, env: TorchEnv, cfg: SacCfg, ranks: Ranks) -> None:
+        super().__init__(env, ranks)
+        self.cfg = cfg
+        transition = 4 * (2 * sum(map(math.prod, env.layout.shapes.values())) + env.num_actions + 3)
+        activations = 40 * sum(cfg.hidden_dims) + transition
+        # A checkpoint needs room for a second copy of the buffer.
+        require_memory(cfg.replay_capacity, 2 * transition, env.device, setting="algo.replay_capacity")
+        require_memory(cfg.batch_size, activations, env.device, setting="algo.batch_size")
+        algorithm = {
+            "class_name": SAC,
+            "num_updates": cfg.updates_per_step,
+            "batch_size": cfg.batch_size,
+            "replay_buffer_capacity": cfg.replay_capacity,
+            "num_warmup_transitions": cfg.warmup_transitions,
+            "num_return_steps": cfg.return_steps,
+            "gamma": cfg.gamma,
+            "tau": cfg.tau,
+            "init_alpha": cfg.init_alpha,
+            "target_entropy_std": cfg.target_std,
+            "critic_loss_type": "mse",
+            "actor_update_interval": min(2, cfg.updates_per_step),  # it divides by the actor's updates in a step
+            **{f"{part}_learning_rate": cfg.learning_rate for part in ("actor", "critic", "alpha")},
+        }
+        settings = {
+            "algorithm": algorithm,
+            "num_steps_per_env": cfg.steps_per_env,
+            "obs_groups": {role: observation_groups(env.layout, role) for role in _ROLES},
+            "multi_gpu": {"global_rank": ranks.rank, "world_size": ranks.size} if ranks.size > 1 else None,
+            **{role: _network_settings(env.layout, cfg, role) for role in _ROLES},
+        }
+        with contextlib.redirect_stdout(io.StringIO()):  # it prints its networks
+            self.alg = SAC.construct_algorithm(self._batch(env.get_observations()), env, settings, str(env.device))
+        self.alg.train_mode()
+
+    def iterate(self, iteration: int) -> Report:
+        try:
+            for _ in range(self.cfg.steps_per_env):
+                self.collect()
+                losses, stats = self.alg.update()
+        finally:  # bad weights also make the action sampler raise, with an error that explains nothing
+            self.require_finite_weights(iteration)
+        scalars = {f"loss/{name}": value for name, value in losses.items()}
+        scalars |= {f"learner/{name.rpartition('/')[2]}": value for name, value in stats.items()}
+        with self.ranks.together():
+            return Report(scalars, self.stepper.read(torch.zeros(0, dtype=torch.float64))[1])
+
+    def collect(self) -> None:
+        """One step."""
+        with self.ranks.together(), torch.inference_mode():
+            action = self.alg.act(self._batch(self.env.get_observations()))
+            groups, reward, terminated, truncated, info = self.env.step(action)
+            extras = {"time_outs": truncated, "final_obs": self._batch(info["final_obs"])}
+            self.alg.process_env_step(obs := self._batch(groups), reward, terminated | truncated, extras)
+            self.on_step()
+            self.alg.compute_returns(obs)
+
+    def _batch(self, obs: dict[str, Tensor]) -> TensorDict:
+        return TensorDict(obs, batch_size=[self.env.num_envs])
+
+    def weights(self) -> dict[str, Tensor]:
+        saved = self.alg.save()
+        return prefixed(**{role: saved[f"{role}_state_dict"] for role in _ROLES})
+
+    def share_weights(self) -> None:
+        self.alg.broadcast_parameters()  # the target critics too
+
+    def shared_state(self) -> dict[str, Any]:
+        return dict(self.alg.save())
+
+    def own_state(self) -> dict[str, Any]:
+        return {"replay": save_replay(self.alg.storage), **{name: getattr(self.alg, name) for name in self._PER_ENV}}
+
+    def load(self, shared: dict[str, Any], own: dict[str, Any], same_episodes: bool) -> None:
+        self.alg.load(shared, None, True)
+        load_replay(self.alg.storage, own["replay"], same_episodes)
+        # rsl_rl ends the random actions of the warm-up at any load.
+        self.alg._actor_loaded = self.alg.num_critic_updates > 0
+        if not self.alg._actor_loaded:
+            self.alg.num_env_steps = self.alg.storage.num_steps
+        for name in self._PER_ENV if same_episodes else ():
+            getattr(self.alg, name).copy_(own[name])
+
+    def set_learning_rate(self, rate: float) -> None:
+        for part in ("actor", "critic", "alpha"):
+            getattr(self.alg, f"{part}_optimizer").param_groups[0]["lr"] = rate
+
+
+class TrainedActor(nn.Module):
+    memory_sizes: Mapping[str, int] = {}
+
+    def __init__(self, env: TorchEnv, cfg: AlgoCfg, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        settings, groups = (
+            _network_settings(env.layout, cfg, "actor"),
+            {"actor": observation_groups(env.layout, "actor")},
+        )
+        self.model = settings.pop("class_name")(env.get_observations(), groups, "actor", env.num_actions, **settings)
+        self.model.load_state_dict(weights)
+
+    def forward(self, obs: Mapping[str, Tensor], memory: Memory = ()) -> tuple[Tensor, Memory]:
+        return self.model(obs), ()
+
+
+def _network_settings(layout: Layout, cfg: AlgoCfg, role: str) -> dict[str, Any]:
+    """The class and the arguments of the "actor" or the "critic", as rsl_rl takes them."""
+    sees_images = len(observation_groups(layout, role)) > 1
+    settings: dict[str, Any] = {
+        "class_name": {"actor": (MLPModel, CNNModel), "critic": (QMLPModel, QCNNModel)}[role][sees_images],
+        "hidden_dims": cfg.hidden_dims,
+        "activation": cfg.activation,
+        "obs_normalization": cfg.normalize_observations,
+    }
+    if sees_images:
+        # Each layer halves the image, and with padding it can do so whatever the size.
+        shape = {"kernel_size": 3, "stride": 2, "padding": "zeros", "activation": cfg.activation}
+        settings["cnn_cfg"] = {"output_channels": cfg.cnn_channels, **shape}
+    if role == "actor":
+        bounds = (-layout.action_limit, layout.action_limit)
+        settings["distribution_cfg"] = {"class_name": "SquashedGaussianDistribution", "action_range": bounds}
+    return settings

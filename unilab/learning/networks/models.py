@@ -1,0 +1,114 @@
+"""An actor or a critic: a plain network, with its observations normalised and, for an actor, Gaussian noise."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from unilab.env.layout import Layout
+from unilab.learning.config import PpoCfg, RecurrentPpoCfg
+from unilab.learning.networks.builtin import FeedForward, Memory, Recurrent, Shapes
+
+MIN_SCALE = 0.01
+"""It is added to an observation's standard deviation, so that one which never varies is not blown up."""
+_LOG_STD_LIMIT = math.log(1e6)
+
+
+class Normalizer(nn.Module):
+    """Standardises a flat group with the mean and variance of all that it was told of. It changes only in place."""
+
+    mean: Tensor
+    var: Tensor
+    scale: Tensor
+    count: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("var", torch.ones(width))
+        self.register_buffer("scale", torch.ones(width) + MIN_SCALE)
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (values - self.mean) / self.scale
+
+    def update(self, mean: Tensor, var: Tensor, count: int) -> None:
+        """Take in the moments of `count` more samples."""
+        share, shift = count / self.count.add_(count), mean - self.mean
+        self.var.lerp_(var + (1 - share) * shift.square(), share)
+        self.mean.lerp_(mean, share)
+        torch.add(self.var.sqrt(), MIN_SCALE, out=self.scale)
+
+
+class Model(nn.Module):
+    """
+    Attributes:
+        groups: The observation groups that it sees.
+        normalized: Those that have a normaliser, in the order of `normalizers`.
+        memory_sizes: The width of each part of its memory, by name. Empty for a feed-forward network.
+    """
+
+    def __init__(self, network: nn.Module, shapes: Shapes, normalize: bool) -> None:
+        super().__init__()
+        self.groups = list(shapes)
+        self.normalized = [group for group, shape in shapes.items() if normalize and len(shape) == 1]
+        self.normalizers = nn.ModuleList(Normalizer(shapes[group][0]) for group in self.normalized)
+        self.network = network
+        self.memory_sizes = network.memory_sizes if isinstance(network, Recurrent) else {}
+
+    def forward(self, obs: Mapping[str, Tensor], memory: Memory = ()) -> tuple[Tensor, Memory]:
+        """One step: (batch, outputs), and the memory for the next."""
+        if isinstance(self.network, Recurrent):
+            return self.network.step(self._inputs(obs), memory)
+        return self.network(self._inputs(obs)), ()
+
+    def unroll(self, obs: Mapping[str, Tensor], memory: Memory, continues: Tensor | None) -> Tensor:
+        """For a minibatch. With a memory, its rows are consecutive steps, as `Recurrent.unroll` takes them."""
+        if isinstance(self.network, Recurrent) and continues is not None:
+            return self.network.unroll(self._inputs(obs), memory, continues)
+        return self(obs)[0]
+
+    def _inputs(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        normalizers = dict(zip(self.normalized, self.normalizers, strict=True))
+        return {group: normalizers[group](obs[group]) if group in normalizers else obs[group] for group in self.groups}
+
+
+class GaussianActor(Model):
+    """Its network gives the mean action. The noise is learned as a logarithm, so it cannot reach zero."""
+
+    def __init__(self, network: nn.Module, shapes: Shapes, normalize: bool, num_actions: int, init_std: float) -> None:
+        super().__init__(network, shapes, normalize)
+        self.log_std = nn.Parameter(torch.full((num_actions,), math.log(init_std)))
+
+    def bounded_log_std(self) -> Tensor:
+        return self.log_std.clamp(-_LOG_STD_LIMIT, _LOG_STD_LIMIT)
+
+
+def log_probability(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    """Of (..., num_actions) under a Gaussian, less a constant that ratios do not need."""
+    return -0.5 * ((actions - mean) / log_std.exp()).square().sum(dim=-1) - log_std.sum()
+
+
+def observation_groups(layout: Layout, role: str) -> list[str]:
+    """The "actor" sees "policy" and every image. The "critic" sees "critic" if there is one, and else the same."""
+    if role == "critic" and "critic" in layout.shapes:
+        return ["critic"]
+    return ["policy", *(group for group, shape in layout.shapes.items() if len(shape) > 1)]
+
+
+def make_actor(layout: Layout, cfg: PpoCfg) -> GaussianActor:
+    return GaussianActor(*_parts(layout, cfg, "actor", layout.num_actions), layout.num_actions, cfg.init_std)
+
+
+def make_critic(layout: Layout, cfg: PpoCfg) -> Model:
+    return Model(*_parts(layout, cfg, "critic", 1))
+
+
+def _parts(layout: Layout, cfg: PpoCfg, role: str, outputs: int) -> tuple[nn.Module, Shapes, bool]:
+    """Inputs and outputs come from the env, so no setting can mismatch them."""
+    shapes = {group: layout.shapes[group] for group in observation_groups(layout, role)}
+    sizes = shapes, outputs, cfg.hidden_dims, cfg.cnn_channels, cfg.activation
+    if isinstance(cfg, RecurrentPpoCfg):
+        return Recurrent(*sizes, rnn=cfg.rnn, rnn_size=cfg.rnn_size), shapes, cfg.normalize_observations
+    return FeedForward(*sizes), shapes, cfg.normalize_observations
