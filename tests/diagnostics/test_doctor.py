@@ -49,6 +49,13 @@ def test_a_rocm_torch_is_a_fault_only_with_mjwarp(examine):
     assert "backend=mujoco" in examine("mjwarp")["mjwarp"]
 
 
+def test_a_missing_compiler_is_a_note_that_names_what_needs_it(examine, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.delenv("CXX", raising=False)
+    (note,) = [finding for finding in doctor.examine() if finding.name == "compiler"]
+    assert note.status == "note" and "compile=true needs a C compiler on a GPU" in note.detail
+
+
 def test_mismatched_engines_are_named(examine):
     assert "does not match mujoco 4.3.0" in examine(mujoco_build={"version": "4.3.0"})["mujoco-warp"]
 

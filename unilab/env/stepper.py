@@ -44,10 +44,11 @@ class Stepper:
         torch._foreach_copy_(tree_leaves(own), tree_leaves((obs, info["final_obs"], reward, terminated, truncated)))
 
     def read(self, figures: Tensor) -> tuple[list[float], dict[str, float]]:
-        """In one wait for the device: the float64 `figures`, and the env's `stats(clear=True)` and `check()`."""
+        """In one wait for the device: the caller's `figures`, and the env's `stats(clear=True)` and `check()`."""
         env, program = self.env, self.env._program
+        figures = figures.to(env.sim.device).double()
         means = [program.step_means.sums, program.episode_means.sums]
-        parts = [env._monitor.report(), *(x.view(torch.int64) for x in (*means, figures.to(env.sim.device)))]
+        parts = [env._monitor.report(), *(x.view(torch.int64) for x in (*means, figures))]
         report, *sums = np.split(torch.cat(parts).cpu().numpy(), np.cumsum([len(x) for x in parts])[:-1])
         torch._foreach_zero_(means)
         steps, episodes, values = (x.view(np.float64).tolist() for x in sums)

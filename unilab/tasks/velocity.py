@@ -88,9 +88,7 @@ class Velocity(LeggedTask):
         self.positions = sim.tensor(model.jnt_qposadr[joints], torch.int64)
         self.speeds = sim.tensor(model.jnt_dofadr[joints], torch.int64)
         self.servos = sim.tensor([list(model.actuator_trnid[:, 0]).index(joint) for joint in joints], torch.int64)
-        self._qpos_columns, self._qvel_columns, self._servo_columns = map(
-            _as_slice, (self.positions, self.speeds, self.servos)
-        )
+        self._qpos_columns, self._servo_columns = _as_slice(self.positions), _as_slice(self.servos)
         self.scales = sim.tensor([self.action_scale[name] for name in self.joints])
         self.stand_qpos, self.stand_ctrl, self.stand_act = map(sim.tensor, (stand.qpos, stand.ctrl, stand.act))
         self.stand_joints = self.stand_qpos[self.positions]
@@ -123,7 +121,7 @@ class Velocity(LeggedTask):
         self.error = sim.buffer("error", 2)  # of the planar velocity, and of the yaw rate
         self.episode_error = sim.buffer("episode_error")
         self.base_height = sim.buffer("base_height")
-        self._zero, self._alive = sim.tensor(0.0), sim.tensor(np.ones(sim.num_envs))
+        self._zero = sim.tensor(0.0)
         widths = {"joint_positions": len(joints), "joint_velocities": len(joints), "height_scan": len(self.scan_points)}
         self._noise_widths = {x: widths.get(x, 3) for x in NOISE if x != "height_scan" or self.height_scan}
         self._noise = sim.tensor(np.concatenate([np.full(n, NOISE[x]) for x, n in self._noise_widths.items()]))
@@ -148,7 +146,7 @@ class Velocity(LeggedTask):
         contact, per_foot, per_joint = self._foot_contacts(), 1 / swing.shape[1], 1 / self.num_actions
         off_arc = swing.sub(self._foot_heights(), alpha=1 / self.lift).clamp(-0.7, 1.2) * (swing > 0)
         return {
-            "alive": self._alive,
+            "alive": torch.ones_like(self.base_height),
             "track_velocity": (-2.5 * self.error[:, 0]).exp(),
             "track_yaw": (-1.5 * self.error[:, 1]).exp(),
             "gait": torch.where(contact, -swing, swing).mean(dim=1),
@@ -181,7 +179,7 @@ class Velocity(LeggedTask):
             "gyro": sim.sensor("gyro"),
             "up": sim.sensor("up"),
             "joint_positions": self._joint_offsets(sim),
-            "joint_velocities": sim.qvel[:, self._qvel_columns],
+            "joint_velocities": sim.qvel.index_select(1, self.speeds),
             "last_action": sim.action.clamp(-MAX_ACTION, MAX_ACTION),
             "command": self.command,
             "clock": torch.cat([clock.sin(), clock.cos()], dim=1),

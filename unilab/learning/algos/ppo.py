@@ -49,8 +49,8 @@ class Ppo(Learner):
         sizes = cfg.steps_per_env, env.num_envs, shapes, env.num_actions, cfg.minibatches
         self.rollout = Rollout(*sizes, in_sequence=bool(self.actor.memory_sizes), device=device)
 
-        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=device)
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, device=device)
 
         self._memory, self._first_memory = (
             {role: tuple(zeros(env.num_envs, n) for n in x.memory_sizes.values()) for role, x in self._models.items()}
@@ -58,8 +58,8 @@ class Ppo(Learner):
         )
         self._noise, self._old_log_std = torch.zeros_like(self.rollout.actions), zeros(env.num_actions)
         normalized = [group for model in self._models.values() for group in model.normalized]
-        self._moments = {group: zeros(2, *shapes[group], dtype=torch.float64) for group in normalized}
-        self._losses, self._figures = zeros(3), zeros(len(_LOGGED) + 1, dtype=torch.float64)
+        self._means, self._variances = ({group: zeros(*shapes[group]) for group in normalized} for _ in range(2))
+        self._losses, self._figures = zeros(3), zeros(len(_LOGGED) + 1)
         self.graphs = Graphs(device, required=env.cfg.graphs == "on")
         if self.stepper.replays:
             self._capture()
@@ -107,8 +107,11 @@ class Ppo(Learner):
             run(self._differentiate)
             average(self.optimizer.gradients)
             run(self._descend)
-        for moments in self._moments.values():
-            average(moments)
+        if self._means:
+            for segment, results in ((self._measure_means, self._means), (self._measure_variances, self._variances)):
+                run(segment)
+                for result in results.values():
+                    average(result)
         run(self._conclude)
 
     def _run(self, segment: Callable[[], None]) -> None:
@@ -170,10 +173,6 @@ class Ppo(Learner):
         self._old_log_std.copy_(self.actor.bounded_log_std())
         log_probabilities = log_probability(rollout.actions, rollout.means, self._old_log_std)
         rollout.finish(self._value(self.stepper.obs), log_probabilities, self.cfg.gamma, self.cfg.lam)
-        for group, moments in self._moments.items():  # the mean and the mean square, which ranks can average
-            mean = (values := rollout.obs[group].flatten(0, 1)).mean(dim=0)
-            moments[0] = mean
-            moments[1] = moments[0].square() + (values - mean).square_().mean(dim=0)
         self._losses.zero_()
 
     def _differentiate(self) -> None:
@@ -203,14 +202,22 @@ class Ppo(Learner):
             torch.where(kl > 2 * desired, (rate / _RATE_FACTOR).clamp_(min=_MIN_RATE), raised, out=rate)
         self.optimizer.step()
 
+    def _measure_means(self) -> None:
+        for group, mean in self._means.items():
+            mean.copy_(self.rollout.obs[group].mean(dim=(0, 1)))
+
+    def _measure_variances(self) -> None:
+        """About the mean of all ranks."""
+        for group, variance in self._variances.items():
+            variance.copy_((self.rollout.obs[group] - self._means[group]).square_().mean(dim=(0, 1)))
+
     def _conclude(self) -> None:
         """Normalisers change only now, so that the update saw the inputs on which the actions were chosen."""
         for model in self._models.values():
             for group, normalizer in zip(model.normalized, model.normalizers, strict=True):
                 assert isinstance(normalizer, Normalizer)
-                mean, square = self._moments[group]
-                var = (square - mean.square()).clamp_(min=0)
-                normalizer.update(mean.float(), var.float(), self.rollout.values.numel() * self.ranks.size)
+                samples = self.rollout.values.numel() * self.ranks.size
+                normalizer.update(self._means[group], self._variances[group], samples)
         size = torch.stack([x.abs().amax() for x in self.weights().values() if x.is_floating_point()]).amax()
         others = [self.optimizer.learning_rate, self.actor.bounded_log_std().exp().mean(), size]
         self._figures.copy_(torch.cat([self._losses / (self.cfg.epochs * self.cfg.minibatches), torch.stack(others)]))
@@ -224,7 +231,8 @@ class Ppo(Learner):
         outcomes = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
         outcomes |= prefixed(obs=step.obs, final_obs=step.final_obs)
         live = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)} | self.weights() | outcomes
-        live |= prefixed(rollout=self.rollout.tensors(steps), optimizer=self.optimizer.tensors(), moments=self._moments)
+        live |= prefixed(rollout=self.rollout.tensors(steps), optimizer=self.optimizer.tensors())
+        live |= prefixed(means=self._means, variances=self._variances)
         live |= {"action": step.action, "gradients": self.optimizer.gradients}
         for kind, memories in {"memory": self._memory, "first memory": self._first_memory}.items():
             live |= {f"{kind} {i} of the {role}": x for role in memories for i, x in enumerate(memories[role])}

@@ -72,7 +72,7 @@ class Sac(Learner):
         scalars = {f"loss/{name}": value for name, value in losses.items()}
         scalars |= {f"learner/{name.rpartition('/')[2]}": value for name, value in stats.items()}
         with self.ranks.together():
-            return Report(scalars, self.stepper.read(torch.zeros(0, dtype=torch.float64))[1])
+            return Report(scalars, self.stepper.read(torch.zeros(0, device=self.env.sim.device))[1])
 
     def collect(self) -> None:
         """One step."""
