@@ -121,6 +121,23 @@ class ConstantInAStep(Sound):
         return {"x": sim.qpos @ sim.tensor([1.0, 2.0])}  # finds: host copy
 
 
+class AssignsThroughIndices(Sound):
+    def setup(self, sim):
+        super().setup(sim)
+        self.first, self.start = sim.tensor([0], torch.long), sim.tensor(sim.qpos[0])
+
+    def measure(self, sim):
+        self.goal.copy_(torch.nn.functional.one_hot(sim.episode_step % 2, 2))  # these three make no wait on CUDA
+        self.goal[:, :1] = self.start[:1].repeat_interleave(self.first + 1, output_size=1)
+        self.goal.index_fill_(1, self.first, 1.0)
+        self.goal[:, self.first] = 1.0  # finds: host copy
+
+
+class Decomposes(Sound):
+    def measure(self, sim):
+        self.goal.copy_(torch.linalg.svdvals(torch.diag_embed(sim.qvel)))  # finds: blocking decomposition
+
+
 class Solves(Sound):
     def measure(self, sim):
         matrix = torch.diag_embed(1 + sim.qvel.square())

@@ -150,6 +150,15 @@ def test_a_plain_tensor_changed_in_place_is_replayed_and_checkpointed(warp):
     assert other.step(constant(other)).reward[0] == 4
 
 
+def test_the_cpu_replays_what_only_cuda_would_wait_for(warp_cpu):
+    class Halves(Box):
+        def rewards(self, sim):
+            return {"half": sim.time * sim.time.new_tensor(0.5)}
+
+    env = build(Halves(), graphs="on", **warp_cpu)
+    assert rollout(env, 2)[-1].reward.tolist() == pytest.approx([0.01] * 4)
+
+
 def test_graphs_on_is_refused_where_the_step_must_be_eager(warp_cpu):
     with pytest.raises(unilab.ConfigError, match=r"graphs=on.*backend=cpu"):
         build(Box(), graphs="on")

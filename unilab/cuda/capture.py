@@ -68,11 +68,11 @@ def _tape(segment: Segment, compiled: bool) -> Segment:
 
 class _Taping(CudaRules):
     def __init__(self) -> None:
-        super().__init__(_refuse)
+        super().__init__(lambda violation: None if violation.fine_on_cpu else _refuse(violation))
         self.tape = Tape()
 
     def call_operator(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-        self.check_operator(func, args)
+        self.check_operator(func, args, kwargs)
         return self.tape.run(func, args, kwargs)
 
 

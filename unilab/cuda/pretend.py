@@ -94,10 +94,17 @@ class PretendGpu(CudaRules):
         if not self._unruled:
             if gpu is not None and func in (Tensor.numpy, Tensor.__array__) and not kwargs.get("force"):
                 self.report(
-                    Violation("host read", "NumPy cannot read a tensor that is on the GPU", args[0], raises=True)
+                    Violation("NumPy on the GPU", "NumPy cannot read a tensor that is on the GPU", args[0], raises=True)
                 )
             else:
                 self.check_function(func, args, kwargs)
+            if gpu is not None and func is Tensor.__setitem__:
+                self._check_assignment(*args[1:])
+        if func is torch.nn.functional.one_hot and gpu is not None:
+            classes = (*args, kwargs.get("num_classes", -1))[1]
+            if classes > 0:  # the CPU's checks its input on the host, and CUDA's does not
+                with self._allocating_on(gpu, forced=True):
+                    return (args[0][..., None] == torch.arange(classes)).long()
         if func is Tensor.pin_memory:
             return pin(args[0].clone())
         if kwargs.pop("pin_memory", False):
@@ -116,6 +123,14 @@ class PretendGpu(CudaRules):
         with self._allocating_on(gpu, forced=device is not None):
             result = func(*args, **kwargs)
         return place(result, gpu) if func is Tensor.__deepcopy__ else result
+
+    def _check_assignment(self, index: Any, value: Any) -> None:
+        """Through a slice or a mask, a number is a kernel's constant. Through indices, it is first copied over."""
+        through_indices = any(x.ndim and x.dtype != torch.bool for x in _tensors(index))
+        if through_indices and not (isinstance(value, Tensor) and (value.ndim or self.on_gpu(value))):
+            self.report(
+                Violation("host copy", "it assigns a number from the host through indices; index_fill_() does not")
+            )
 
     def _move(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Tensor:
         tensor: Tensor = args[0]
@@ -157,7 +172,7 @@ class PretendGpu(CudaRules):
 
         written = _written(func, args, kwargs)
         gpu = self._check_devices(func, args, kwargs, inputs, written)
-        self.check_operator(func, args)
+        self.check_operator(func, args, kwargs)
         if self._forced or not inputs:
             gpu = self._new_tensors_on
         graph = self.runtime.capturing if gpu is not None and func.namespace == "aten" else None

@@ -31,6 +31,8 @@ class Violation(NamedTuple):
     """The one that is read, or that is on the wrong device."""
     raises: bool = False
     """On CUDA it is an error anywhere. Otherwise it is a wait, and an error only in a graph."""
+    fine_on_cpu: bool = False
+    """A recording of the CPU's operations repeats it correctly."""
 
 
 class CudaRules(contextlib.ExitStack):
@@ -61,7 +63,7 @@ class CudaRules(contextlib.ExitStack):
 
     def call_operator(self, func: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         """Handles one of the operators that such a call comes down to."""
-        self.check_operator(func, args)
+        self.check_operator(func, args, kwargs)
         return func(*args, **kwargs)
 
     def check_function(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
@@ -73,9 +75,11 @@ class CudaRules(contextlib.ExitStack):
             values = args[func is Tensor.new_tensor :][:1] or [kwargs.get("data")]
             is_there = isinstance(values[0], Tensor) and self.on_gpu(values[0])
             if not is_there and (self.on_gpu(args[0]) if inherits else self.is_gpu(kwargs.get("device"))):
-                self.report(Violation("host copy", f"{func.__name__}() copies the host's values to the GPU"))
+                self.report(
+                    Violation("host copy", f"{func.__name__}() copies the host's values to the GPU", fine_on_cpu=True)
+                )
 
-    def check_operator(self, func: OpOverload, args: Args) -> None:
+    def check_operator(self, func: OpOverload, args: Args, kwargs: Kwargs) -> None:
         tensor = next((x for x in args if isinstance(x, Tensor)), None)
         if tensor is None or not self.on_gpu(tensor):
             return
@@ -85,11 +89,13 @@ class CudaRules(contextlib.ExitStack):
             if any(index.dtype == torch.bool for index in indices):
                 self.report(Violation("data-dependent shape", "it indexes with a boolean mask", tensor))
             elif not all(map(self.on_gpu, indices)):
-                self.report(Violation("host copy", "it indexes with a list, an array or a tensor on the host"))
-        elif operator is aten._linalg_check_errors or name in _CHECKED_SOLVERS:
-            called = args[1] if operator is aten._linalg_check_errors else name.strip("_").replace("_", ".", 1)
-            self.report(Violation("blocking solver", f"torch.{called} reads its error code on the host", tensor))
-        elif torch.Tag.dynamic_output_shape in func.tags:
+                self.report(Violation("host copy", "it indexes with a list, an array or a tensor that is on the host"))
+        elif operator is aten._linalg_check_errors:
+            self.report(Violation("blocking solver", f"{args[1]} reads its error code on the host", tensor))
+        elif name in _CHECKED_SOLVERS:
+            detail = f"{name.strip('_').replace('_', '.', 1)} reads its error code on the host"
+            self.report(Violation("blocking decomposition", detail, tensor, fine_on_cpu=True))
+        elif torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None:
             detail = f"the shape of what {name}() gives depends on the values"
             self.report(Violation("data-dependent shape", detail, tensor))
         elif torch.Tag.data_dependent_output in func.tags:

@@ -30,9 +30,10 @@ T = TypeVar("T")
 ADVICE = {
     "host read": "Keep it a tensor, and choose with torch.where(condition, a, b).",
     "data-dependent shape": "Compute for every env, and keep the result with torch.where(mask[:, None], new, old).",
-    "host copy": "Make that tensor once, in setup(), with sim.tensor(...).",
-    "wrong device": "Make it with sim.tensor(...) in setup(), or give it device=sim.device.",
+    "host copy": "Make it once, in setup(), on the device: sim.tensor([...]), with torch.long for indices.",
+    "wrong device": "Give it device=sim.device, or in setup() use sim.tensor(...) or module.to(sim.device).",
     "blocking solver": "Use one that leaves errors unchecked: torch.linalg.solve_ex, inv_ex or cholesky_ex, then [0].",
+    "blocking decomposition": "CUDA has no such call that does not wait. Use a closed form, or do it once in setup().",
     "rebound buffer": "Allocate it with sim.buffer() in setup(), and change it in place: self.x.copy_(new).",
     "Python state": "Keep it in a sim.buffer() and change that in place. To count steps, read sim.total_steps.",
     "global generator": "Draw with sim.uniform(), sim.normal() or sim.randint().",
@@ -117,6 +118,9 @@ class WatchedGpu(PretendGpu):
     def on_violation(self, violation: Violation) -> None:
         if violation.kind == "wrong device" and violation.tensor is not None:
             self.note_host_tensor(violation.tensor, _tasks_line(), violation.detail)
+        elif violation.kind == "NumPy on the GPU":
+            way_out = "turn arrays into tensors in setup(), with sim.tensor()" if self.in_step else "call .cpu() first"
+            self.note(_tasks_line(), "host read", f"{violation.detail}: {way_out}")
         elif self.in_step or violation.raises:
             self.note(_tasks_line(), violation.kind, violation.detail)
 

@@ -238,6 +238,8 @@ class Sim:
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
         """A constant on the device. This copies from the host, so call it in `setup` only."""
+        if isinstance(values, Tensor):
+            return values.detach().to(self.device, dtype, copy=True)
         return torch.tensor(np.asarray(values), dtype=dtype, device=self.device)
 
     def reward_weight(self, term: str) -> Tensor:

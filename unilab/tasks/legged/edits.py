@@ -9,7 +9,7 @@ from unilab.errors import ConfigError
 from unilab.tasks.ground import ignore_default_pose
 
 _IMU = "unilab_imu"
-_MAX_FORCE = 2  # a contact sensor's reduce="maxforce"
+_NET_FORCE = 3  # a contact sensor's reduce="netforce", which on a GPU needs no sorting
 
 
 def compile_with_names(spec: mujoco.MjSpec) -> mujoco.MjModel:
@@ -49,7 +49,7 @@ def replace_sensors(
     `data` is the standing pose, facing along x. The base gets a frame at `centre` that is upright in it. `velocity`,
     `gyro` and `up` (the world's vertical) are in that frame; its `position` and its x axis, `forward`, are in the
     world's. So are a sole's `footN_position` and `footN_velocity`. `footN_contact` counts the foot's contacts in
-    the last substep, and `unilab_footN_force` is the largest of their forces.
+    the last substep, and `unilab_footN_force` is their net force.
     """
     for sensor in list(spec.sensors):
         spec.delete(sensor)
@@ -63,7 +63,7 @@ def replace_sensors(
         foot = model.body_weldid[model.geom_bodyid[geoms].min()]
         kind = objects.mjOBJ_XBODY if foot in model.body_parentid else objects.mjOBJ_BODY  # one body is matched faster
         where = {"objtype": kind, "objname": model.body(foot).name}
-        spec.add_sensor(name=name, type=kinds.mjSENS_CONTACT, intprm=[1 << int(data), _MAX_FORCE, 1], **where)
+        spec.add_sensor(name=name, type=kinds.mjSENS_CONTACT, intprm=[1 << int(data), _NET_FORCE, 1], **where)
 
     def add_site(name: str, body: int, position: np.ndarray) -> None:
         """At `position` in the world, and aligned with the world's axes."""
