@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,32 @@ Shapes = Mapping[str, Sequence[int]]
 Memory = tuple[Tensor, ...]
 """Each (batch, size): h for a GRU, h and c for an LSTM, and nothing for a feed-forward network."""
 
+
+class _EluFromExp2(torch.autograd.Function):
+    """In place. On a CPU, torch's own ELU goes through `expm1`, which takes longer than the layers around it."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        torch.maximum(values, values.clamp(max=0).mul_(math.log2(math.e)).exp2_().sub_(1), out=values)
+        ctx.mark_dirty(values)
+        ctx.save_for_backward(values)
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return torch.ops.aten.elu_backward(gradient, 1, 1, 1, True, *ctx.saved_tensors)
+
+
+class _Elu(nn.Module):
+    def forward(self, values: Tensor) -> Tensor:
+        return (
+            _EluFromExp2.apply(values) if self.training and values.device.type == "cpu" else nn.functional.elu_(values)
+        )
+
+
 # In place, the backward pass needs no second exponential.
 _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
-    "elu": partial(nn.ELU, inplace=True),
+    "elu": _Elu,
     "relu": partial(nn.ReLU, inplace=True),
     "tanh": nn.Tanh,
     "gelu": nn.GELU,
