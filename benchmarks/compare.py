@@ -26,8 +26,9 @@ import numpy as np
 import torch
 
 import unilab
-from unilab.backends.mujoco_batch import usable_cores
-from unilab.cli.overrides import training_config
+from unilab.backends.mujoco.backend import usable_cores
+from unilab.config.resolver import resolve_training
+from unilab.env.torch_env import stepper_of
 from unilab.learning.algos.registry import make_learner
 from unilab.learning.ranks import Ranks
 from unilab.tasks.cartpole import Cartpole
@@ -89,7 +90,7 @@ def make_env(suite: Suite, scene: Path | None, **cfg: Any) -> unilab.TorchEnv:
     else:
         as_it_is = {"robot": str(scene), "collisions": "all", "keep_solver": True, "decimation": suite.substeps}
         env = unilab.make("velocity", as_it_is, **cfg)
-    env._program.stagger_time_limits()  # as in training, resets then come all the time
+    stepper_of(env).stagger_time_limits()  # as in training, resets then come all the time
     return env
 
 
@@ -134,8 +135,8 @@ def ours(suite: Suite, scene: Path | None) -> dict[str, Contender]:
 
 
 def training(suite: Suite, tf32: bool = False, **cfg: Any) -> Contender:
-    words = [f"task={suite.task}", f"backend={suite.backend}", f"env.device={suite.device}", f"algo.tf32={tf32}"]
-    algo = training_config(words, None).algo
+    settings = {"env": {"backend": suite.backend, "device": suite.device}, "algo": {"tf32": tf32}}
+    algo = resolve_training(suite.task, settings)[0].algo
     learner = make_learner(make_env(suite, None, **cfg), algo, Ranks())
     return timed(learner.env, algo.steps_per_env, lambda: learner.iterate(0))
 

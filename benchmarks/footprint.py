@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import unilab
+from unilab.env.torch_env import stepper_of
 
 _IMPORTS = "import torch, mujoco"
 _FIRST_STEP = "import torch, unilab; unilab.make('go1', num_envs=1024, backend='cpu').step(torch.zeros(1024, 12))"
@@ -21,7 +22,7 @@ _FIRST_STEP = "import torch, unilab; unilab.make('go1', num_envs=1024, backend='
 
 def go1(num_envs: int, **cfg: object) -> unilab.TorchEnv:
     env = unilab.make("go1", num_envs=num_envs, **{"backend": "cpu", **cfg})
-    env._program.stagger_time_limits()
+    stepper_of(env).stagger_time_limits()
     return env
 
 
@@ -82,7 +83,7 @@ def recorder() -> dict[str, float]:
     env, spent = go1(1024), []
 
     def clocked(method: str) -> None:
-        work = getattr(env._recorder, method)
+        work = getattr(stepper_of(env).recorder, method)
 
         def timed(*args: object) -> object:
             began = time.perf_counter()
@@ -90,7 +91,7 @@ def recorder() -> dict[str, float]:
             spent.append(time.perf_counter() - began)
             return result
 
-        setattr(env._recorder, method, timed)
+        setattr(stepper_of(env).recorder, method, timed)
 
     for method in ("follow", "record", "freeze"):
         clocked(method)

@@ -13,9 +13,7 @@ import torch
 from cuda_branches import as_on_a_gpu, launches_of_a_step
 
 import unilab
-from unilab.cli.overrides import training_config
 from unilab.cuda.pretend import PretendGpu
-from unilab.learning.train import train
 
 
 def warp_nodes(task: str) -> dict[str, int]:
@@ -46,9 +44,10 @@ def iteration_counts(task: str, algo: str, run_dir: Path) -> dict[str, int]:
         rows.append(counts)
         gpu.clear_counts()
 
-    words = [f"task={task}", f"algo={algo}", "backend=mjwarp", "env.num_envs=8", "iterations=4", f"run_dir={run_dir}"]
     with PretendGpu() as gpu:
-        train(training_config(words, None), note)
+        unilab.train(
+            task, algo=algo, backend="mjwarp", env={"num_envs": 8}, iterations=4, run_dir=run_dir, callback=note
+        )
     names = "eager operations", "waits", "graph launches", "replayed torch kernels"
     return {f"{name} in an iteration": max(x) for name, x in zip(names, zip(*rows[1:], strict=True), strict=True)}
 

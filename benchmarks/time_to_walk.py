@@ -16,16 +16,12 @@ from pathlib import Path
 import torch
 
 import unilab
-from unilab.learning.evaluate import evaluate
 
 TARGET = 0.15
 
 
 def score(path: Path, episodes: int, backend: str, device: str | None) -> dict[str, float]:
-    env, policy = unilab.load(path, num_envs=episodes, seed=1, backend=backend, device=device)
-    with env:
-        metrics: dict[str, float] = evaluate(env, policy, episodes)["metrics"]
-    return metrics
+    return unilab.evaluate(path, episodes, seed=1, backend=backend, device=device)["metrics"]
 
 
 def time_to_walk(args: argparse.Namespace, seed: int, run: Path) -> dict[str, float]:

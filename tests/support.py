@@ -15,9 +15,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import unilab
+from unilab.cli.arguments import read_settings
 from unilab.cli.main import main
-from unilab.cli.overrides import training_config
+from unilab.config.presets import Presets
 from unilab.learning.algos.registry import make_learner
+from unilab.learning.plan import plan_training
 from unilab.learning.ranks import Ranks
 from unilab.tasks.cartpole import Cartpole
 from unilab.tasks.parts import noisy, push
@@ -117,6 +119,20 @@ class Counter(Cartpole):
 
 def build(task, num_envs=4, **cfg):
     return unilab.TorchEnv(task, unilab.EnvCfg(num_envs=num_envs, **{"backend": "cpu", **cfg}))
+
+
+def training_config(words, config_dir=None):
+    """What `unilab train` would run with."""
+    return plan_training(*read_settings(words), config_dir).cfg
+
+
+def tiny_run(task="cartpole", task_options=None, env=None, algo=None, **settings):
+    env, algo = {"backend": "cpu", "num_envs": 4} | (env or {}), {"steps_per_env": 4, "hidden_dims": [8]} | (algo or {})
+    return unilab.train(task, task_options, env=env, algo=algo, **{"iterations": 2, **settings})
+
+
+def presets():
+    return Presets().names("task")
 
 
 def learner_for(env, *settings, algo="ppo"):

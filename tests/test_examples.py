@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, cli, menagerie, python
-from unilab.cli.overrides import sweep, training_config
+from support import ROOT, cli, menagerie, python, training_config
+from unilab.cli.arguments import sweep
 
 EXAMPLES = ROOT / "examples"
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -69,7 +69,7 @@ def test_the_docs_training_commands_and_preset_are_accepted(monkeypatch, tmp_pat
     monkeypatch.chdir(ROOT)
     assert len(commands) > 10
     for words in commands:
-        words = [word.replace("RUN", "tests/fixtures/run_v1") for word in words if word != "-m"]
+        words = [word.replace("RUN", "tests/fixtures/run_v1") for word in words if not word.startswith("-")]
         assert all(training_config(job, None).iterations for job in sweep(words))
 
 

@@ -69,16 +69,16 @@ needs_uv = pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
 
 @pytest.mark.slow
 @needs_uv
-def test_c21_a_wheel_with_the_newest_dependencies_runs_every_task_from_another_folder():
+def test_a_wheel_with_the_newest_dependencies_runs_every_task_from_another_folder():
     run("uv", "build", "--wheel", "--out-dir", "dist", ROOT)
     run("uv", "venv", "--python", sys.executable, "venv")
     run("uv", "pip", "install", "--python", "venv", *Path("dist").glob("*.whl"))
     script = """if True:
         import os, torch, unilab
-        from unilab.tasks.registry import preset_options, presets
+        from unilab.config.presets import Presets
         assert "site-packages" in unilab.__file__
-        for name in presets():
-            if "menagerie" not in str(preset_options(name)) or os.getenv("MENAGERIE_ROOT"):
+        for name in Presets().names("task"):
+            if "menagerie" not in str(Presets().layers("task", name)) or os.getenv("MENAGERIE_ROOT"):
                 for cfg in [{"backend": "cpu"}] + [{"backend": "mjwarp", "device": "cpu"}] * (name == "cartpole"):
                     with unilab.make(name, num_envs=2, **cfg) as env:
                         env.step(torch.zeros(2, env.num_actions))

@@ -48,7 +48,9 @@ def printed(name):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_json_keeps_every_released_key(name, monkeypatch):
-    monkeypatch.setattr("unilab.diagnostics.tune.Judge.real_time_factor", lambda _, model, *a, **k: model.opt.timestep)
+    monkeypatch.setattr(
+        "unilab.diagnostics.tune.search.Judge.real_time_factor", lambda _, model, *a, **k: model.opt.timestep
+    )
     if name == "play":
         require_gl()
     recorded = {line for line in RECORD.read_text().splitlines() if line.startswith(f"{name}.")}

@@ -8,24 +8,28 @@ from pathlib import Path
 import unilab
 from unilab.backends.base import FIELDS, WRITABLE_FIELDS
 from unilab.cli import commands, diagnose, main
+from unilab.config import training as config
+from unilab.config.presets import Presets
+from unilab.config.task_registry import find_task
+from unilab.config.task_settings import TaskSettings
+from unilab.env.layout import Layout
 from unilab.env.sim import Actuator, Camera, Frame, Joint
 from unilab.env.torch_env import StepResult
-from unilab.learning import config
 from unilab.learning.policy import Policy
-from unilab.tasks.registry import find_task, presets, read_preset
+from unilab.learning.train import Progress, Run
 
 RECORD = Path(__file__).with_name("public_surface.txt")
-MODULES = ("unilab", "unilab.gymnasium", "unilab.testing", "unilab.tasks.parts")
-RETURNED = (unilab.Sim, StepResult, Policy, Joint, Frame, Actuator, Camera)
+MODULES = ("unilab", "unilab.gymnasium", "unilab.rsl_rl", "unilab.testing", "unilab.tasks.parts")
+RETURNED = (unilab.Sim, StepResult, Policy, Joint, Frame, Actuator, Camera, Layout, Run, Progress)
 SETTINGS = {
     "train": config.TrainCfg,
-    "eval": commands._EvalCfg,
-    "play": commands._PlayCfg,
-    "export": commands._ExportCfg,
-    "bench": diagnose._BenchCfg,
-    "tune": diagnose._TuneCfg,
-    "replay": diagnose._ReplayCfg,
-    **{f"algo={name}": cls for name, cls in config._ALGOS.items()},
+    "eval": commands.EvalCfg,
+    "play": commands.PlayCfg,
+    "export": commands.ExportCfg,
+    "bench": diagnose.BenchCfg,
+    "tune": diagnose.TuneCfg,
+    "replay": diagnose.ReplayCfg,
+    **{f"algo={name}": cls for name, cls in config.ALGOS.items()},
 }
 
 
@@ -39,12 +43,15 @@ def parameters(name, function):
 
 
 def members(name, cls):
-    yield f"class {name}({', '.join(base.__name__ for base in cls.__bases__ if base.__name__ != 'Checked')})"
+    private = {"Checked": "", "TaskSettings": "object"}
+    yield f"class {name}({', '.join(private.get(base.__name__, base.__name__) for base in cls.__bases__)})"
     for index, field in enumerate(getattr(cls, "_fields", ())):
         yield f"{name}[{index}] is .{field}"
     for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
         yield f"{name}.{field.name}" + f" = {field.default!r}" * (field.default is not dataclasses.MISSING)
-    for key, value in vars(cls).items():
+    for key, value in (vars(TaskSettings) | vars(cls) if cls is unilab.Task else vars(cls)).items():
+        if isinstance(value, property):
+            yield f"{name}.{key}"
         special = key == "__call__" or (key == "__init__" and cls not in RETURNED and not dataclasses.is_dataclass(cls))
         if inspect.isfunction(value) and (special or not key.startswith("_")):
             yield from parameters(f"{name}.{key}", value)
@@ -63,12 +70,13 @@ def surface():
             yield from (f"{name}.{key}" for key in vars(value) if not key.startswith("_"))
         yield from (f"info[{key!r}]" for key in env.step(env.sim.action.clone()).info)
     yield from (f"sim.{field}" + " (writable)" * (field in WRITABLE_FIELDS) for field in FIELDS)
-    for name in presets():
-        yield f"task={name} is {read_preset(name)['task_class']}"
-        yield from (f"{find_task(name).__name__} takes {x.name}" for x in dataclasses.fields(find_task(name)))
+    for name in Presets().names("task"):
+        yield f"task={name} is {Presets().task_class(name)}"
+        cls = find_task(name).task_class
+        yield from (f"{cls.__name__} takes {x.name}" for x in dataclasses.fields(cls))
     for command, cls in SETTINGS.items():
         yield from (f"{command} takes {field.name}" for field in dataclasses.fields(cls))
-    for command, parser in main._parsers()[1].items():
+    for command, parser in main.parsers()[1].items():
         yield from (f"unilab {command} {flag}" for x in parser._actions for flag in x.option_strings or [x.dest])
 
 

@@ -4,16 +4,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unilab import gymnasium, testing
+    from unilab import gymnasium, rsl_rl, testing
     from unilab.backends.base import Backend, Capabilities
     from unilab.backends.registry import register_backend
-    from unilab.env.config import EnvCfg, Randomize, env_backend_kwargs
+    from unilab.config.env import EnvCfg, Randomize, env_backend_kwargs
+    from unilab.config.task_registry import register_task
     from unilab.env.sim import Sim
     from unilab.env.task import Task
-    from unilab.env.torch_env import TorchEnv
-    from unilab.errors import CapacityError, ConfigError, DivergenceError, NonFiniteError, UnilabError
+    from unilab.env.torch_env import TorchEnv, make
+    from unilab.errors import CapacityError, ConfigError, DivergenceError, NonFiniteError, TrainingError, UnilabError
+    from unilab.learning.evaluate import evaluate
+    from unilab.learning.export import export
     from unilab.learning.policy import load
-    from unilab.tasks.registry import make, register_task
+    from unilab.learning.train import train
 
 __version__ = "0.1.0"
 
@@ -29,32 +32,40 @@ __all__ = [
     "Sim",
     "Task",
     "TorchEnv",
+    "TrainingError",
     "UnilabError",
     "env_backend_kwargs",
+    "evaluate",
+    "export",
     "gymnasium",
     "load",
     "make",
     "register_backend",
     "register_task",
+    "rsl_rl",
     "testing",
+    "train",
 ]
 
 # Names load on first use, so that the command line can reject a typo without waiting for torch.
 _EXPORTS = {
     "backends.base": ("Backend", "Capabilities"),
     "backends.registry": ("register_backend",),
-    "env.config": ("EnvCfg", "Randomize", "env_backend_kwargs"),
+    "config.env": ("EnvCfg", "Randomize", "env_backend_kwargs"),
     "env.sim": ("Sim",),
     "env.task": ("Task",),
-    "env.torch_env": ("TorchEnv",),
-    "errors": ("CapacityError", "ConfigError", "DivergenceError", "NonFiniteError", "UnilabError"),
+    "env.torch_env": ("TorchEnv", "make"),
+    "errors": ("CapacityError", "ConfigError", "DivergenceError", "NonFiniteError", "TrainingError", "UnilabError"),
     "learning.policy": ("load",),
-    "tasks.registry": ("make", "register_task"),
+    "learning.evaluate": ("evaluate",),
+    "learning.export": ("export",),
+    "learning.train": ("train",),
+    "config.task_registry": ("register_task",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("gymnasium", "testing"):
+    if name in ("gymnasium", "rsl_rl", "testing"):
         return import_module(f"unilab.{name}")
     for module, names in _EXPORTS.items():
         if name in names:

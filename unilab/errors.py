@@ -14,6 +14,21 @@ class ConfigError(UnilabError, ValueError):
     """A setting, task, model or run that cannot be used as given."""
 
 
+class TaskError(ConfigError):
+    """A mistake in what one of a task's methods did or returned. `unilab check` finds its line from the attributes."""
+
+    def __init__(self, method: str | None, message: str, term: str | None = None, wrong_shape: bool = False) -> None:
+        super().__init__(method, message, term, wrong_shape)
+        self.method, self.message, self.term, self.wrong_shape = method, message, term, wrong_shape
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class PhysicsWarning(RuntimeWarning):
+    """An episode diverged or lost contacts, and the env carries on."""
+
+
 class CapacityError(UnilabError, RuntimeError):
     """The engine ran out of room for contacts or constraints too often for the physics to be trusted."""
 

@@ -11,9 +11,10 @@ import torch
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from unilab.env.torch_env import TorchEnv
+from unilab.common.torch_internals import tree_map
+from unilab.env.layout import groups_seen_by
+from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
 
 __all__ = ["Env", "VectorEnv"]
@@ -30,7 +31,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
 
     def __init__(self, env: TorchEnv, arrays: Literal["numpy", "torch"] = "numpy") -> None:
-        _require_env(env)
+        stepper_of(env)  # which refuses anything but an env
         if arrays not in ("numpy", "torch"):
             raise ConfigError(f'arrays={arrays!r} must be "numpy" or "torch".')
         self.env, self.num_envs, self._as_numpy = env, env.num_envs, arrays == "numpy"
@@ -72,7 +73,7 @@ class Env(gymnasium.Env):
     """An env with `num_envs=1`, in NumPy. As Gymnasium asks, call `reset` after an episode ends."""
 
     def __init__(self, env: TorchEnv) -> None:
-        _require_env(env)
+        stepper_of(env)  # which refuses anything but an env
         if env.num_envs != 1:
             raise ConfigError(f"unilab.gymnasium.Env needs num_envs=1, not {env.num_envs}. For more, use VectorEnv.")
         self.env = env
@@ -95,11 +96,6 @@ class Env(gymnasium.Env):
         self.env.close()
 
 
-def _require_env(env: Any) -> None:
-    if not isinstance(env, TorchEnv):
-        raise ConfigError(f"This wraps a TorchEnv, not {env!r}. Pass it unilab.make(NAME).")
-
-
 def _spaces(env: TorchEnv) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
     seen = _seen(env, env.get_observations())
     boxes = tree_map(lambda obs: gymnasium.spaces.Box(-np.inf, np.inf, tuple(obs.shape[1:]), np.float32), seen)
@@ -108,8 +104,8 @@ def _spaces(env: TorchEnv) -> tuple[gymnasium.Space[Any], gymnasium.Space[Any]]:
 
 
 def _seen(env: TorchEnv, obs: dict[str, Tensor]) -> Any:
-    images = env._program.observations.images
-    return {group: obs[group] for group in ("policy", *images)} if images else obs["policy"]
+    groups = groups_seen_by("actor", env.layout.shapes)
+    return {group: obs[group] for group in groups} if len(groups) > 1 else obs["policy"]
 
 
 def _figures(info: dict[str, Any]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ import torch
 
 import unilab
 from support import BOX, Box, build, constant, python, random_actions
-from unilab.backends.mujoco_batch import MujocoBackend
+from unilab.backends.mujoco.backend import MujocoBackend
 from unilab.tasks.cartpole import Cartpole
 
 
@@ -93,7 +93,7 @@ def test_100_steps_agree_with_a_serial_mj_step_loop(engine, task):
     assert worst < 1e-3
 
 
-def test_c19_model_options_are_obeyed(engine):
+def test_model_options_are_obeyed(engine):
     xml = BOX.replace('timestep="0.005"', 'timestep="0.001" gravity="0 0 -1.62" impratio="10"').replace(
         "0 0 0.05", "0 0 5", 1
     )
@@ -104,7 +104,7 @@ def test_c19_model_options_are_obeyed(engine):
     assert env.sim.qvel[0, 2].item() == pytest.approx(-1.62 * 0.02, rel=1e-4)
 
 
-def test_c19_a_replaced_time_step_is_logged(caplog):
+def test_a_replaced_time_step_is_logged(caplog):
     with caplog.at_level("INFO", "unilab"):
         env = build(Box(), sim_dt=0.001)
     env.step(constant(env))
@@ -112,7 +112,7 @@ def test_c19_a_replaced_time_step_is_logged(caplog):
     assert env.sim.time[0].item() == pytest.approx(0.002)
 
 
-def test_c19_an_option_that_warp_lacks_is_refused(warp_cpu):
+def test_an_option_that_warp_lacks_is_refused(warp_cpu):
     task = Box(xml=BOX.replace("<option", '<option solver="PGS"'))
     with pytest.raises(unilab.ConfigError, match=r"mjwarp.*PGS.*backend=mujoco"):
         build(task, **warp_cpu)

@@ -4,13 +4,13 @@ import torch
 import unilab
 from support import Box, build, python
 from unilab.backends import registry
-from unilab.backends.mujoco_batch import MujocoBackend
+from unilab.backends.mujoco.backend import MujocoBackend
 
 no_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="is about machines with no GPU")
 
 
 @no_gpu
-def test_c22_auto_picks_the_cpu_and_says_why(caplog):
+def test_auto_picks_the_cpu_and_says_why(caplog):
     with caplog.at_level("INFO", "unilab"):
         env = unilab.make("cartpole", num_envs=2)
     assert (env.cfg.backend, env.device) == ("cpu", torch.device("cpu"))
@@ -21,12 +21,12 @@ def test_c22_auto_picks_the_cpu_and_says_why(caplog):
 @pytest.mark.parametrize(
     "asked", [{"device": "cuda"}, {"backend": "mujoco", "device": "cuda:0"}, {"backend": "mjwarp"}]
 )
-def test_c22_asking_for_cuda_fails_and_names_the_cpu_option(asked):
+def test_asking_for_cuda_fails_and_names_the_cpu_option(asked):
     with pytest.raises(unilab.ConfigError, match=r"(CUDA|NVIDIA).*(env\.device|backend)=cpu"):
         unilab.make("cartpole", **asked)
 
 
-def test_c22_a_rocm_torch_is_no_proof_that_warp_has_a_gpu(monkeypatch, warp_cpu):
+def test_a_rocm_torch_is_no_proof_that_warp_has_a_gpu(monkeypatch, warp_cpu):
     monkeypatch.setattr(torch.version, "hip", "7.2")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))

@@ -13,8 +13,8 @@ import warp as wp  # noqa: E402
 from mujoco_warp._src import solver  # noqa: E402
 
 from benchmarks.cuda_branches import as_on_a_gpu, launches_of_a_step  # noqa: E402
-from unilab.backends.mjwarp import MjwarpBackend  # noqa: E402
-from unilab.backends.mjwarp_limits import bytes_per_world, default_room, room_for, speed_notes  # noqa: E402
+from unilab.backends.mjwarp.backend import MjwarpBackend  # noqa: E402
+from unilab.backends.mjwarp.limits import bytes_per_world, default_room, room_for, speed_notes  # noqa: E402
 
 
 def model_of(task, **options):

@@ -1,16 +1,16 @@
 """The code that runs on CUDA, on the pretend GPU."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 
 import unilab
-from support import assert_same_training, checkpoint, cli, cli_error, menagerie, random_actions
-from unilab.cli.overrides import training_config
+from support import assert_same_training, checkpoint, cli, cli_error, menagerie, presets, random_actions
+from unilab.cli.arguments import read_settings
 from unilab.cuda.pretend import PretendGpu
-from unilab.diagnostics.gpu_stand_in import GpuStandIn
-from unilab.learning.train import train
-from unilab.tasks.registry import presets
+from unilab.diagnostics.check.gpu_stand_in import GpuStandIn
 
 pytest.importorskip("mujoco_warp")
 pytestmark = pytest.mark.filterwarnings("error:Cannot replay")
@@ -63,9 +63,9 @@ def test_an_iteration_is_replayed_and_waits_once(algo):
         counts.append((gpu.eager_kernels.total(), gpu.waits.total()))
         gpu.clear_counts()
 
-    words = ["task=support:Busy", f"algo={algo}", *SMALL, *ALGOS[algo], "algo.steps_per_env=24", "iterations=3"]
+    task, settings = read_settings(["task=support:Busy", f"algo={algo}", *SMALL, *ALGOS[algo], "algo.steps_per_env=24"])
     with PretendGpu() as gpu:
-        train(training_config(words, None), note)
+        unilab.train(task, callback=note, iterations=3, **settings)
     assert all(eager <= 100 and waits == 1 for eager, waits in counts[1:]), counts
 
 
@@ -91,10 +91,8 @@ def test_every_shipped_task_steps_from_graphs_with_no_wait(name, engine):
         menagerie(robot)
     with PretendGpu(warp=engine == "mjwarp") as gpu, pytest.MonkeyPatch.context() as patch:
         if engine == "stand-in":
-            stand_in = staticmethod(lambda _, *args, **options: GpuStandIn(gpu, *args, **options))
-            patch.setattr(unilab.TorchEnv, "_create_backend", stand_in)
-        backend = "mujoco" if engine == "stand-in" else engine
-        env = unilab.make(name, num_envs=3, backend=backend, device="cuda", graphs="on", max_episode_seconds=0.06)
+            patch.setitem(unilab.backends.registry._registered, "stand-in", functools.partial(GpuStandIn, gpu))
+        env = unilab.make(name, num_envs=3, backend=engine, device="cuda", graphs="on", max_episode_seconds=0.06)
         actions = random_actions(env, 8)
         gpu.clear_counts()
         steps = [env.step(action) for action in actions]

@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, cli, cli_error, diagnose, menagerie
-from unilab.tasks.registry import presets
+from support import ROOT, cli, cli_error, diagnose, menagerie, presets
 
 PLANTED = Path(__file__).with_name("planted.py")
 ROBOTS = {"go1": "unitree_go1", "g1": "unitree_g1", "cassie": "agility_cassie", "lift": "franka_emika_panda"}

@@ -9,7 +9,7 @@ import torch
 
 import unilab
 from support import BOX, Box, Busy, at, build, cli_error, constant, diagnose, require_gl, rollout, video_frames
-from unilab.env.dump import Dump
+from unilab.env.faults.dump import Dump
 
 
 class Pushed(Box):

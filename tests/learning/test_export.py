@@ -8,8 +8,8 @@ import torch
 
 import unilab
 from support import Busy, cli, constant
-from unilab.learning import train
-from unilab.learning.policy import WithMemory
+from unilab.learning.policy import Policy
+from unilab.learning.trainer import Trainer
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -43,13 +43,13 @@ def exported(capsys):
     ],
     ids=["ppo", "sac", "gru", "pixels-lstm", "pixels-sac"],
 )
-def test_c15_the_file_the_loaded_policy_and_the_trainers_agree(capsys, monkeypatch, settings):
+def test_the_file_the_loaded_policy_and_the_trainers_agree(capsys, monkeypatch, settings):
     trainers = []
-    monkeypatch.setattr(train._Trainer, "finish", lambda trainer: trainers.append(trainer))
+    monkeypatch.setattr(Trainer, "finish", lambda trainer: trainers.append(trainer))
     cli(capsys, "train", f"task={__file__}:FarFromZero", *SMALL, "iterations=3", *settings)
     session, _ = exported(capsys)
     learner = trainers[0].learner
-    trained = learner.alg.get_policy().eval() if "algo=sac" in settings else WithMemory(learner.actor)
+    trained = learner.alg.get_policy().eval() if "algo=sac" in settings else Policy(learner.actor, 3)
     env, policy = unilab.load("run", num_envs=20, backend="cpu")
     memory = {x.name: np.zeros((20, x.shape[1]), np.float32) for x in session.get_inputs() if x.name.endswith("_in")}
     assert bool(memory) == ("algo=ppo_recurrent" in settings)
@@ -101,7 +101,7 @@ class Leg(unilab.Task):
         return {"still": -sim.qvel.square().sum(dim=1)}
 
 
-def test_c16_the_metadata_says_what_each_number_drives(capsys):
+def test_the_metadata_says_what_each_number_drives(capsys):
     cli(capsys, "train", f"task={__file__}:Leg", *SMALL, "iterations=0")
     _, meta = exported(capsys)
     assert meta["action_names"] == ["hip", "knee", "ankle"]

@@ -17,13 +17,13 @@ SAC = ("algo=sac", "algo.batch_size=16", "algo.warmup_transitions=50", "algo.upd
 RANK = """
 import json, os, sys, torch
 from unilab.cli.main import main
-from unilab.learning import train
+from unilab.learning.trainer import Trainer
 
-def finish(trainer, finish=train._Trainer.finish):
-    torch.save(trainer.learner.shared_state(), f"{trainer.progress.run_dir.name}.rank{os.environ['RANK']}")
+def finish(trainer, finish=Trainer.finish):
+    torch.save(trainer.learner.shared_state(), f"{trainer.run_dir.name}.rank{os.environ['RANK']}")
     finish(trainer)
 
-train._Trainer.finish = finish
+Trainer.finish = finish
 sys.exit(max(main(["train", *words]) for words in json.loads(sys.argv[1])))
 """
 
@@ -58,7 +58,7 @@ def test_two_ranks_share_weights_and_normalisers_and_resume_bit_for_bit():
     assert len(list(Path("ppo10").glob("events.*"))) == 1
 
 
-def test_c10_ranks_differ_and_each_repeats_itself(monkeypatch):
+def test_ranks_differ_and_each_repeats_itself(monkeypatch):
     def start_of(rank):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("LOCAL_RANK", "0")

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import unilab
-from support import ROOT, assert_same, cli, host_reads, menagerie, rollout
-from unilab.tasks.registry import presets
+from support import ROOT, assert_same, cli, host_reads, menagerie, presets, rollout
 
 MOTOR = f"{ROOT / 'examples/motor.py'}:MotorReacher"
 RARER = [pytest.param(name, marks=pytest.mark.slow) for name in ("half_cheetah", "walker2d", "humanoid", MOTOR)]

@@ -49,10 +49,9 @@ def differences(name, count=1000, options=None, **cfg):
     env.sim.write("qvel", env.sim.tensor(qvel), everyone)
     result = env.step(torch.tensor(action, device=env.device))
     assert result.terminated.tolist() == terminated.tolist()
-    widths = env._program.observations.layout["policy"]
-    ends = np.cumsum(list(widths.values()))[:-1]
-    ours, theirs = np.split(result.info["final_obs"]["policy"].cpu().numpy(), ends, 1), np.split(obs, ends, 1)
-    terms = dict(zip(widths, zip(ours, theirs, strict=True), strict=True))
+    ours = result.info["final_obs"]["policy"].cpu().numpy()
+    terms = {name: (ours[:, place], obs[:, place]) for name, place in env.layout.observations["policy"].items()}
+    assert ours.shape == obs.shape
     terms["reward"] = result.reward.cpu().numpy(), reward
     for term, pair in terms.items():
         print(f"{name} {options or ''} {env.cfg.backend} {term}: worst {worst(*pair):.1e}, rms {share(*pair):.1e}")
@@ -103,6 +102,6 @@ def test_start_states_and_limits_are_the_originals(name):
         assert (
             np.abs(np.quantile(got, quantile, axis=0) - np.quantile(expected, quantile, axis=0)) < 0.3 * spread
         ).all()
-    assert env._program.max_steps == theirs.spec.max_episode_steps
+    assert unilab.rsl_rl.VecEnv(env).max_episode_length == theirs.spec.max_episode_steps
     assert env.dt == pytest.approx(theirs.unwrapped.dt)
     assert env.action_limit == pytest.approx(theirs.action_space.high.max())

@@ -299,7 +299,7 @@ def test_what_cannot_be_worked_out_is_asked_for_by_name(xml, options, message):
         make(xml, **options)
 
 
-def test_c17_a_joint_is_read_and_written_by_name_whatever_its_kind(engine):
+def test_a_joint_is_read_and_written_by_name_whatever_its_kind(engine):
     env = make(LINKAGE, **engine)
     sim = env.sim
     assert (sim.qpos.shape[1], sim.qvel.shape[1]) == (14, 12)
@@ -313,7 +313,7 @@ def test_c17_a_joint_is_read_and_written_by_name_whatever_its_kind(engine):
             assert torch.equal(getattr(sim.joint(joint), name), expected[:, own])
 
 
-def test_c17_noisy_resets_keep_quaternions_whole_and_the_loop_closed():
+def test_noisy_resets_keep_quaternions_whole_and_the_loop_closed():
     env = make(LINKAGE, pose={"crank": 0.3})
     data, paddle = mujoco.MjData(env.sim.model), set()
     for _ in range(5):
@@ -333,7 +333,7 @@ def test_c17_noisy_resets_keep_quaternions_whole_and_the_loop_closed():
 
 
 @pytest.mark.parametrize(("x", "start"), [(-3, 0.8), (0, 0.0)])
-def test_c18_a_robot_starts_on_the_ground_under_it(x, start):
+def test_a_robot_starts_on_the_ground_under_it(x, start):
     profile = " ".join(map(str, [0.5, 0.5, 0.5, -0.3, -0.3, -0.3, 0, 1, 0] * 2))
     hfield = (
         f'<asset><hfield name="land" nrow="2" ncol="9" size="4 4 1.3 0.1" elevation="{profile}"/></asset><actuator>'

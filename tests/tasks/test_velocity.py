@@ -19,8 +19,7 @@ def make(options=CALM, num_envs=4, **cfg):
 
 
 def term(env, obs, group, name):
-    widths = env._program.observations.layout[group]
-    return obs[group].split(list(widths.values()), dim=1)[list(widths).index(name)]
+    return obs[group][:, env.layout.observations[group][name]]
 
 
 def ground_height(model, xy):
@@ -53,7 +52,7 @@ def test_commands_cover_their_ranges_and_change_on_time():
 
 def test_the_policy_gets_noisy_onboard_senses_and_the_critic_the_truth():
     env = make(CALM | {"noise": 1}, num_envs=200)
-    layout, obs = env._program.observations.layout, rollout(env, 3)[-1].obs
+    layout, obs = env.layout.observations, rollout(env, 3)[-1].obs
     assert layout["critic"].keys() - layout["policy"].keys() == {"velocity", "height", "foot_heights", "foot_contacts"}
     torch.testing.assert_close(term(env, obs, "critic", "gyro"), env.sim.qvel[:, 3:6])
     noise = term(env, obs, "policy", "gyro") - env.sim.qvel[:, 3:6]

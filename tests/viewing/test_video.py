@@ -5,9 +5,8 @@ import numpy as np
 import psutil
 import pytest
 
+import unilab
 from support import cli, cli_error, require_gl, video_frames
-from unilab.cli.overrides import training_config
-from unilab.learning.train import train
 
 QUICK = ("backend=cpu", "env.num_envs=8", "iterations=2", "run_dir=run")
 
@@ -18,7 +17,7 @@ def no_display(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
-def test_c23_a_video_needs_no_display_and_training_leaves_clips_and_curves(capsys):
+def test_a_video_needs_no_display_and_training_leaves_clips_and_curves(capsys):
     require_gl()
     cli(capsys, "train", *QUICK, "video_interval=2", "video_seconds=0.2")
     assert len(video_frames("run/videos/iteration_000000.mp4")) == 5
@@ -29,7 +28,7 @@ def test_c23_a_video_needs_no_display_and_training_leaves_clips_and_curves(capsy
     assert not np.array_equal(frames[0], frames[-1])
 
 
-def test_c23_the_users_choice_of_gl_is_kept_and_without_gl_only_video_is_refused(capsys, monkeypatch):
+def test_the_users_choice_of_gl_is_kept_and_without_gl_only_video_is_refused(capsys, monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "disable")
     error = cli_error(capsys, "train", *QUICK, "video_interval=1")
     assert "MUJOCO_GL=disable" in error and "osmesa:" not in error and not Path("run").exists()
@@ -42,14 +41,18 @@ def test_c23_the_users_choice_of_gl_is_kept_and_without_gl_only_video_is_refused
 
 
 @pytest.mark.slow
-def test_c24_memory_levels_off():
+def test_memory_levels_off():
     require_gl()
-    loop = ["iterations=400", "algo.steps_per_env=50", "algo.epochs=1", "video_interval=30", "video_seconds=0.05"]
-    loop += ["task.reward_weights.jerk=0"]  # its curriculum is exponential, and would overflow
     resident = {}
-    train(
-        training_config(["task=support:Busy", "backend=cpu", "env.num_envs=64", *loop], None),
-        lambda progress: resident.update({progress.iteration * 50: psutil.Process().memory_info().rss}),
+    unilab.train(
+        "support:Busy",
+        {"reward_weights": {"jerk": 0}},  # its curriculum is exponential, and would overflow
+        env={"backend": "cpu", "num_envs": 64},
+        algo={"steps_per_env": 50, "epochs": 1},
+        iterations=400,
+        video_interval=30,
+        video_seconds=0.05,
+        callback=lambda progress: resident.update({progress.iteration * 50: psutil.Process().memory_info().rss}),
     )
     print(f"resident: {resident[2000] / 1e6:.0f} MB at step 2,000 and {resident[20000] / 1e6:.0f} MB at 20,000")
     assert resident[20000] - resident[2000] < max(50e6, 0.05 * resident[2000])

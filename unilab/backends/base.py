@@ -8,8 +8,8 @@ import mujoco
 import torch
 from torch import Tensor
 
+from unilab.common.mjmodel import model_field
 from unilab.errors import ConfigError
-from unilab.models import model_field
 
 MAX_STATE = 1e6
 """A position or velocity this large has diverged, even though it is finite."""
@@ -54,7 +54,6 @@ class Backend(ABC):
     """
 
     capabilities = Capabilities()
-    _compile_seconds = 0.0
 
     def __init__(self, model: mujoco.MjModel, num_envs: int, device: torch.device) -> None:
         self.model, self.num_envs, self.device = model, num_envs, device
@@ -139,13 +138,17 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027  (optional for subclasses)
         """Release what garbage collection would not."""
 
-    # The rest is for `unilab bench`, and may wait for the device.
+    # The rest is optional, is for `unilab bench`, and may wait for the device.
 
-    def _bare(self, nsteps: int) -> Callable[[Tensor], None] | None:
+    def compile_seconds(self) -> float:
+        """How long it has spent compiling kernels so far."""
+        return 0.0
+
+    def bare_stepper(self, nsteps: int) -> Callable[[Tensor], None] | None:
         """A step of a copy of the engine alone, which starts from the present state."""
         return None
 
-    def _usage(self) -> dict[str, tuple[float, float | None]]:
+    def buffer_usage(self) -> dict[str, tuple[float, float | None]]:
         """How much of each of the engine's buffers is in use, and their room."""
         return {}
 

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BUILT_IN = {
-    "mjwarp": "unilab.backends.mjwarp:MjwarpBackend",
-    "mujoco": "unilab.backends.mujoco_batch:MujocoBackend",
-    "cpu": "unilab.backends.mujoco_batch:MujocoBackend",
+    "mjwarp": "unilab.backends.mjwarp.backend:MjwarpBackend",
+    "mujoco": "unilab.backends.mujoco.backend:MujocoBackend",
+    "cpu": "unilab.backends.mujoco.backend:MujocoBackend",
 }
 _registered: dict[str, Callable[..., Backend]] = {}
 

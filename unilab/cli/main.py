@@ -11,9 +11,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TextIO, cast
 
 import unilab
 from unilab.cli import commands, diagnose
+from unilab.cli.streams import SafeStream
 from unilab.errors import ConfigError, UnilabError, suggest
 
 _EXAMPLES = """examples:
@@ -27,8 +29,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for bad input, 1 for a fault in the run."""
     # Torch's idle threads otherwise spin for milliseconds, which on a busy machine slows training tenfold.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    out, err = (cast(TextIO, SafeStream(stream)) for stream in (sys.stdout, sys.stderr))
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), contextlib.ExitStack() as stack:
+        stack.callback(out.flush)
+        return _run(list(sys.argv[1:] if argv is None else argv))
+
+
+def _run(argv: list[str]) -> int:
     try:
-        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        args = _parse(argv)
         leads = (
             args.run_command is not commands.train or os.getenv("WORLD_SIZE", "1") == "1" or os.getenv("RANK") == "0"
         )
@@ -56,7 +65,7 @@ def _pretend_gpu() -> Iterator[None]:
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
-    parser, by_command = _parsers()
+    parser, by_command = parsers()
     if not argv or argv[0].startswith("-"):
         return parser.parse_args(argv or ["--help"])
     if argv[0] not in by_command:
@@ -67,7 +76,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser("unilab", description=unilab.__doc__, epilog=_EXAMPLES, formatter_class=formatter)
     parser.add_argument("--version", action="version", version=unilab.__version__)
@@ -86,17 +95,17 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     def run_command(name: str, function: object, summary: str, keys: str) -> argparse.ArgumentParser:
         subparser = command(name, function, summary)
-        subparser.add_argument("run", help="a run folder, or a checkpoint in one")
+        subparser.add_argument("run", help="a run folder, or a checkpoint")
         subparser.add_argument("settings", nargs="*", default=[], metavar="KEY=VALUE", help=keys)
         return subparser
 
-    keys = "backend=, env.KEY=, task.KEY="
+    keys = "backend=, env.KEY=, task.KEY=, task=file.py:Class (if the run has no copy)"
     summary = "Score a run's policy, with the same number of episodes in each env."
     for subparser in (train, run_command("eval", commands.evaluate, summary, f"episodes=, {keys}")):
         subparser.add_argument("--pretend-gpu", action="store_true", help="take the CUDA path, slowly, on the CPU")
     keys = f"video=FILE.mp4, frames=, width=, height=, camera=; or host=, port=, browser=; {keys}"
     run_command("play", commands.play, "Watch a run's policy in the browser, or record a video of it.", keys)
-    run_command("export", commands.export, "Write a run's policy as one ONNX file.", "out=FILE.onnx")
+    run_command("export", commands.export, "Write a run's policy as one ONNX file.", "out=FILE.onnx, task=")
 
     def diagnostic(name: str, function: object, summary: str, keys: str) -> argparse.ArgumentParser:
         subparser = command(name, function, summary)
@@ -131,7 +140,7 @@ class _Stderr(logging.Handler):
             return
         self._said.add(record.getMessage())
         # Looked up each time, since the live bar swaps it to keep itself below other output.
-        print("warning: " * (record.levelno >= logging.WARNING) + record.getMessage(), file=sys.stderr)
+        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
+from unilab.common.torch_internals import OpOverload
 from unilab.cuda.rules import Args, CudaRules, Kwargs, Violation
 from unilab.cuda.tape import Tape
 

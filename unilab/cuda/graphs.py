@@ -3,11 +3,11 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from unilab.common.python_state import python_state
 from unilab.cuda.capture import Segment, record
 from unilab.errors import ConfigError
 
@@ -17,25 +17,6 @@ State = dict[str, Tensor]
 
 def run_eagerly(segment: Segment) -> None:
     segment()
-
-
-class _Same:
-    """Equal only to a note of the very same object, which it keeps alive so that its id is not reused."""
-
-    def __init__(self, item: object) -> None:
-        self.item = item
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.item is self.item
-
-
-def python_state(value: Any) -> Any:
-    """A copy that compares numbers and text by value, through lists and dicts, and anything else by identity."""
-    if isinstance(value, dict):
-        return {key: python_state(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [python_state(item) for item in value]
-    return repr(value) if isinstance(value, int | float | str) else _Same(value)
 
 
 @dataclass
@@ -52,14 +33,14 @@ class Graphs:
         """With `required`, what cannot be replayed is an error. `advice` is for a replay that gives other results."""
         self._device, self._required, self._compiled, self._advice = device, required or compiled, compiled, advice
         self.replays: dict[str, Segment] = {}
-        self._attributes: dict[str, Any] = {}
+        self._attributes: dict[str, object] = {}
 
     def run(self, segment: Segment) -> None:
         self.replays.get(segment.__name__, segment)()
 
     def watch(self, task: object) -> None:
         """Note the task's Python values. A graph holds them as constants."""
-        self._attributes = python_state(vars(task))
+        self._attributes = {name: python_state(value) for name, value in vars(task).items()}
 
     def drop_if_changed(self, task: object) -> None:
         if self.replays and (changed := self._changed_attribute(task)):
@@ -67,8 +48,7 @@ class Graphs:
             self._give_up("the step", f"task.{changed} was changed; keep it in a sim.buffer and use copy_() or fill_()")
 
     def _changed_attribute(self, task: object) -> str | None:
-        now = python_state(vars(task))
-        return next((name for name, value in now.items() if value != self._attributes.get(name, ())), None)
+        return next((name for name, x in vars(task).items() if python_state(x) != self._attributes.get(name)), None)
 
     def capture(
         self,

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from unilab.common.torch_internals import DisableTorchFunction
 
 
 def notes(tensor: Tensor) -> dict[str, Any]:
     """Anything may be noted here. It lasts as long as the tensor's memory does, and is not saved with it."""
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return vars(tensor.untyped_storage())
 
 

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from unilab.common.torch_internals import OpOverload
 from unilab.cuda.placement import gpu_of, is_pinned, pin, place
 from unilab.cuda.pretend_runtime import Generator, Runtime
 from unilab.cuda.rules import FROM_HOST_VALUES, INDEXING, Args, CudaRules, Kwargs, Violation, aten

@@ -10,9 +10,9 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
+from unilab.common.torch_internals import DisableTorchFunction, OpOverload
 from unilab.cuda.placement import gpu_of, place
 from unilab.cuda.rules import Args, Kwargs
 from unilab.cuda.tape import Tape, flat_view
@@ -271,5 +271,5 @@ def _refuse_to_compile(*_: Any, **__: Any) -> None:
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Inside it, tensors are on the CPU, as they really are."""
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+    with DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
         yield

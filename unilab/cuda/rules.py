@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from unilab.common.torch_internals import DisableTorchFunction, OpOverload, TorchDispatchMode
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -123,5 +123,5 @@ class _Operators(TorchDispatchMode):
         if torch.is_inference_mode_enabled() and func.namespace == "aten" and func._can_decompose():
             with self:
                 return func.decompose(*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             return self._rules.call_operator(func, tuple(args), kwargs or {})

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
+from unilab.common.torch_internals import OpOverload, tree_map_only
 from unilab.cuda.rules import Args, Kwargs, aten
 
 _Block = tuple[int, torch.dtype]  # an address, and what is stored there

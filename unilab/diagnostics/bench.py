@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import gc
 import itertools
 import statistics
@@ -12,19 +11,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
 from torch import Tensor
 
+from unilab.common.memory import free_memory
+from unilab.config.env import EnvCfg
 from unilab.cuda.rules import CudaRules
-from unilab.diagnostics.check import warp_speed_notes
-from unilab.env.config import EnvCfg
+from unilab.diagnostics.check.findings import warp_speed_notes
 from unilab.env.task import Task
-from unilab.env.torch_env import TorchEnv
-from unilab.errors import CapacityError, DivergenceError, NonFiniteError
-from unilab.memory import free_memory
+from unilab.env.torch_env import TorchEnv, stepper_of
+from unilab.errors import CapacityError, DivergenceError, NonFiniteError, PhysicsWarning
 
 _ROUNDS = 5
 _TRIAL_SECONDS = 1.0  # of simulated time, before any timing: an unstable model shows itself in this
@@ -41,7 +39,7 @@ def sweep(make_task: Callable[[], Task], configs: list[EnvCfg], seconds: float) 
     with _faults_into(result), env:
         _exercise(env, max(_MIN_TRIAL_STEPS, round(_TRIAL_SECONDS / env.dt)))
         _host_reads(env)  # its first use loads much of torch, which is not the env's memory
-    result["compile_seconds"] = env.backend._compile_seconds
+    result["compile_seconds"] = env.backend.compile_seconds()
     result["notes"] = warp_speed_notes(make_task(), configs[0]) if env.cfg.backend == "mjwarp" else []
     device, baseline = env.sim.device, _memory_in_use(env.sim.device)
     for cfg in [] if "fault" in result else sorted(configs, key=lambda cfg: cfg.num_envs):
@@ -66,17 +64,17 @@ def _faults_into(result: dict[str, Any]) -> Iterator[None]:
     """A single divergence or overflow counts, for which an env only warns."""
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", "The physics diverged|Contacts or constraints overflowed")
+            warnings.simplefilter("error", PhysicsWarning)
             yield
-    except (RuntimeWarning, DivergenceError, CapacityError, NonFiniteError) as error:
+    except (PhysicsWarning, DivergenceError, CapacityError, NonFiniteError) as error:
         result["fault"] = str(error)
 
 
 def _measure(task: Task, cfg: EnvCfg, seconds: float, baseline: int) -> dict[str, Any]:
     began = time.perf_counter()
     with TorchEnv(task, cfg) as env:
-        start_seconds = time.perf_counter() - began - env.backend._compile_seconds
-        env._program.stagger_time_limits()  # as in training, nearly every step then has a reset
+        start_seconds = time.perf_counter() - began - env.backend.compile_seconds()
+        stepper_of(env).stagger_time_limits()  # as in training, nearly every step then has a reset
         _exercise(env, 2)
         pace = _timed(env, lambda: _exercise(env, 3)) / 3
         steps = min(max(3, round(seconds / _ROUNDS / pace)), 2000)
@@ -96,7 +94,7 @@ def _measure(task: Task, cfg: EnvCfg, seconds: float, baseline: int) -> dict[str
         "usage": usage,
         "memory_bytes": memory,
         "start_seconds": start_seconds,
-        "compile_seconds": env.backend._compile_seconds,
+        "compile_seconds": env.backend.compile_seconds(),
     }
 
 
@@ -111,7 +109,7 @@ def _exercise(env: TorchEnv, steps: int) -> None:
         env.step(action)
 
 
-def _timed(env: TorchEnv, work: Callable[[], Any]) -> float:
+def _timed(env: TorchEnv, work: Callable[[], object]) -> float:
     wait = (lambda: None) if env.device.type == "cpu" else lambda: torch.accelerator.synchronize(env.device)
     wait()
     began = time.perf_counter()
@@ -123,12 +121,12 @@ def _timed(env: TorchEnv, work: Callable[[], Any]) -> float:
 def _round(env: TorchEnv, steps: int) -> tuple[float, float | None]:
     """Seconds for the env, and for the engine alone from the same state with the same controls."""
     actions, controls = _actions(env, steps), []
-    bare = env.backend._bare(env.decimation)
+    bare = env.backend.bare_stepper(env.decimation)
 
     def play() -> None:
         for action in actions:
             env.step(action)
-            controls.append(env._program.ctrl.clone())
+            controls.append(stepper_of(env).segments.ctrl.clone())
 
     return _timed(env, play), bare and _timed(env, lambda: [bare(ctrl) for ctrl in controls])
 
@@ -139,14 +137,14 @@ def _host_reads(env: TorchEnv) -> float:
     with CudaRules(lambda x: reads.append(x.tensor) if x.kind != "host copy" and x.tensor is not None else None):
         for action in actions:
             env.step(action)
-    return sum(not env._on_host or x.device.type != "cpu" for x in reads) / len(actions)
+    return sum(not env.backend.capabilities.on_host or x.device.type != "cpu" for x in reads) / len(actions)
 
 
 def _peak_usage(env: TorchEnv, steps: int) -> dict[str, dict[str, float | None]]:
     peaks: dict[str, dict[str, Any]] = {}
     for action in _actions(env, steps):
         env.step(action)
-        for name, (used, room) in env.backend._usage().items():
+        for name, (used, room) in env.backend.buffer_usage().items():
             peaks[name] = {"peak": max(used, peaks.get(name, {}).get("peak", 0)), "room": room}
     return peaks
 
@@ -154,23 +152,14 @@ def _peak_usage(env: TorchEnv, steps: int) -> dict[str, dict[str, float | None]]
 def _segment_seconds(env: TorchEnv, steps: int) -> dict[str, float]:
     """Per step. It waits for the device around each part, so on a GPU they add up to more than a step."""
     seconds: dict[str, float] = defaultdict(float)
-    running: list[str] = []
 
-    def clocked(name: str, work: Callable[..., Any], *args: Any) -> None:
-        if running:  # one call of the backend's inside another
-            return work(*args)
-        running.append(name)
-        seconds[name] += _timed(env, lambda: work(*args)) / steps
-        running.clear()
+    def clocked(name: str, work: Callable[[], None]) -> None:
+        seconds[name] += _timed(env, work) / steps
 
-    replay = env._graphs.run
-    calls = {"step_tensor": "physics", "reset": "restore", "refresh": "refresh", "render": "render"}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(env._graphs, "run", lambda x: clocked(x.__name__.lstrip("_"), replay, x)))
-        for method, name in calls.items():
-            timed = functools.partial(clocked, name, getattr(env.backend, method))
-            stack.enter_context(mock.patch.object(env.backend, method, timed))
-        total = _timed(env, lambda: _exercise(env, steps)) / steps
+    stepper = stepper_of(env)
+    unclocked, stepper.run_part = stepper.run_part, clocked
+    total = _timed(env, lambda: _exercise(env, steps)) / steps
+    stepper.run_part = unclocked
     return dict(seconds) | {"other": total - sum(seconds.values())}
 
 

@@ -11,7 +11,7 @@ from importlib.metadata import distributions
 from typing import Any, Literal
 
 from unilab.backends.registry import backend_names
-from unilab.children import ChildError, run_module
+from unilab.common.subprocesses import ChildError, run_module
 from unilab.errors import ConfigError
 from unilab.viewing.gl import choose_gl
 

@@ -9,8 +9,8 @@ import mujoco
 import numpy as np
 
 from unilab.backends.base import MAX_STATE
-from unilab.env.dump import Dump
-from unilab.models import BLOW_UPS, geom_label
+from unilab.common.mjmodel import BLOW_UPS, geom_label
+from unilab.env.faults.dump import Dump
 
 _RUNAWAY = 100.0  # m/s or rad/s: a blow-up starts where speeds pass this and never come back
 _FORCES = {

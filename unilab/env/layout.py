@@ -1,7 +1,10 @@
 """`Layout`: what an env observes and how it is driven, as plain names and numbers."""
 
 import dataclasses
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import TypedDict
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,3 +19,48 @@ class Layout:
     action_limit: float
     dt: float
     """Seconds per action."""
+    agents: Mapping[str, tuple[int, ...]]
+    """Each agent's action columns. It is empty for a single agent."""
+
+
+class PlainLayout(TypedDict):
+    """As a run stores it."""
+
+    observations: dict[str, dict[str, int]]
+    """By group and term, in order, the term's width."""
+    history: dict[str, int]
+    shapes: dict[str, list[int]]
+    num_actions: int
+    action_limit: float
+    dt: float
+
+
+def from_plain(plain: PlainLayout) -> Layout:
+    def places(widths: Mapping[str, int]) -> Mapping[str, slice]:
+        edges = itertools.pairwise(itertools.accumulate(widths.values(), initial=0))
+        return MappingProxyType(dict(zip(widths, itertools.starmap(slice, edges), strict=True)))
+
+    observations = MappingProxyType({group: places(widths) for group, widths in plain["observations"].items()})
+    shapes = MappingProxyType({group: tuple(shape) for group, shape in plain["shapes"].items()})
+    actions = plain["num_actions"], plain["action_limit"], plain["dt"]
+    return Layout(observations, MappingProxyType(dict(plain["history"])), shapes, *actions, MappingProxyType({}))
+
+
+def to_plain(layout: Layout) -> PlainLayout:
+    return PlainLayout(
+        observations={
+            g: {name: x.stop - x.start for name, x in terms.items()} for g, terms in layout.observations.items()
+        },
+        history=dict(layout.history),
+        shapes={group: list(shape) for group, shape in layout.shapes.items()},
+        num_actions=int(layout.num_actions),
+        action_limit=float(layout.action_limit),
+        dt=float(layout.dt),
+    )
+
+
+def groups_seen_by(role: str, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """The "actor" sees "policy" and every image. The "critic" sees "critic" if there is one, and else the same."""
+    if role == "critic" and "critic" in shapes:
+        return ["critic"]
+    return ["policy", *(group for group, shape in shapes.items() if len(shape) > 1)]

@@ -11,11 +11,12 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from unilab.env.config import FROM_TASK, EnvCfg
-from unilab.env.randomization import prepare_spec
+from unilab.config.env import FROM_TASK, EnvCfg
+from unilab.config.inferred import inferring
+from unilab.config.validation import validated
+from unilab.env.randomization.randomizer import prepare_spec
 from unilab.env.task import Task
 from unilab.errors import ConfigError, UnilabError
-from unilab.settings import validated
 
 log = logging.getLogger(__name__)
 
@@ -23,21 +24,33 @@ log = logging.getLogger(__name__)
 @dataclasses.dataclass
 class Scene:
     model: mujoco.MjModel
-    spec: mujoco.MjSpec | Path | None = None
-    """What it was compiled from: for a saved run, its model.mjz."""
+    cfg: EnvCfg
+    """With the task's and the model's values in place of None."""
+    spec: mujoco.MjSpec | bytes | None = None
+    """What it was compiled from: for a saved run, the contents of its model.mjz."""
     task_depends_on_build: bool = False
     """`build` left attributes on the task that are not settings, so a saved model cannot stand in for calling it."""
+
+    def __post_init__(self) -> None:
+        if self.cfg.sim_dt is None:
+            self.cfg.sim_dt = float(self.model.opt.timestep)
+        elif self.cfg.sim_dt != self.model.opt.timestep:
+            log.info("sim_dt=%g replaces the model's timestep of %g s.", self.cfg.sim_dt, self.model.opt.timestep)
+            self.model.opt.timestep = self.cfg.sim_dt
+        self.decimation = self.cfg.decimation or 1
+        self.dt: float = self.model.opt.timestep * self.decimation
 
     @functools.cached_property
     def files(self) -> dict[str, bytes]:
         """What `load_model` reads: the compiled model, and its MJCF with assets for other versions of MuJoCo."""
         files = {"model.mjb.gz": gzip.compress(model_bytes(self.model), compresslevel=1)}
+        if isinstance(self.spec, bytes):
+            return files | {"model.mjz": self.spec}
         try:
             with tempfile.TemporaryDirectory() as folder:
-                path = self.spec if isinstance(self.spec, Path) else Path(folder, "model.mjz")
-                if isinstance(self.spec, mujoco.MjSpec):
-                    self.spec.encode(str(path), self.model)
-                return files | {"model.mjz": path.read_bytes()}
+                if self.spec:
+                    self.spec.encode(str(Path(folder, "model.mjz")), self.model)
+                return files | {"model.mjz": Path(folder, "model.mjz").read_bytes()}
         except (ValueError, FileNotFoundError, mujoco.FatalError) as error:
             log.warning("This model will load on MuJoCo %s only: it has no MJCF (%s).", mujoco.__version__, error)
             return files
@@ -66,16 +79,23 @@ def compile_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
         raise ConfigError(f"Cannot compile the model {spec.modelname!r}: {reason}. Check its MJCF file.") from None
 
 
-def build_scene(task: Task, cfg: EnvCfg) -> Scene:
+def build_scene(task: Task, cfg: EnvCfg, model: mujoco.MjModel | None = None) -> Scene:
+    """It fills in the task's inferred settings. With a `model`, they must be there already, and `build` is skipped."""
+    with inferring(task, cfg, afresh=model is None):
+        return _build(task, cfg) if model is None else Scene(model, _with_task_values(cfg, task))
+
+
+def _build(task: Task, cfg: EnvCfg) -> Scene:
     task.rng = np.random.default_rng(cfg.seed)  # the same on every rank, as a run stores one model
     attributes = dict(vars(task))
     try:
         spec = task.build()
         if not isinstance(spec, mujoco.MjSpec):
             raise ConfigError(f"{type(task).__name__}.build() must return a mujoco.MjSpec, not {type(spec).__name__}.")
-        prepare_spec(spec, with_task_defaults(cfg, task).randomize or ())
+        cfg = _with_task_values(cfg, task)
+        prepare_spec(spec, cfg.randomize or ())
         assigned = {name for name, value in vars(task).items() if value is not attributes.get(name)}
-        return Scene(compile_model(spec), spec, bool(assigned - task.__dataclass_fields__.keys()))
+        return Scene(compile_model(spec), cfg, spec, bool(assigned - task.__dataclass_fields__.keys()))
     except UnilabError:
         raise
     except UnicodeError as error:
@@ -85,19 +105,10 @@ def build_scene(task: Task, cfg: EnvCfg) -> Scene:
         raise ConfigError(f"Cannot load the model of {type(task).__name__}: {reason}. Check its MJCF file.") from error
 
 
-def with_task_defaults(cfg: EnvCfg, task: Task) -> EnvCfg:
+def _with_task_values(cfg: EnvCfg, task: Task) -> EnvCfg:
     """A copy of `cfg` in which the task's settings stand in for None."""
-    defaults = {name: getattr(task, name) for name in FROM_TASK if getattr(cfg, name) is None}
-    return dataclasses.replace(cfg, **validated(EnvCfg, defaults, "task."))
-
-
-def apply_time_step(model: mujoco.MjModel, cfg: EnvCfg) -> None:
-    """Make the model and `cfg` agree on the time step."""
-    if cfg.sim_dt is None:
-        cfg.sim_dt = float(model.opt.timestep)
-    elif cfg.sim_dt != model.opt.timestep:
-        log.info("sim_dt=%g replaces the model's timestep of %g s.", cfg.sim_dt, model.opt.timestep)
-        model.opt.timestep = cfg.sim_dt
+    values = {name: getattr(task, name) for name in FROM_TASK if getattr(cfg, name) is None}
+    return dataclasses.replace(cfg, **validated(EnvCfg, values, "task."))
 
 
 def silence_mujoco() -> None:

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import mujoco
 import numpy as np
@@ -11,25 +11,20 @@ import torch
 from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
-from unilab.backends.base import FIELDS, WRITABLE_FIELDS, Backend
-from unilab.env.draws import Draws
-from unilab.env.touches import Touches
-from unilab.errors import ConfigError, suggest
-from unilab.memory import require_memory
+from unilab.backends.base import FIELDS, WRITABLE_FIELDS
+from unilab.common.memory import require_memory
+from unilab.common.mjmodel import object_id
+from unilab.env.step.state_store import Lifetime
+from unilab.errors import ConfigError, TaskError, suggest
+
+if TYPE_CHECKING:
+    from unilab.env.step.context import StepContext
 
 T = TypeVar("T")
 Shape = int | Sequence[int]
 
 _JOINT_WIDTHS = {int(mujoco.mjtJoint.mjJNT_FREE): (7, 6), int(mujoco.mjtJoint.mjJNT_BALL): (4, 3)}
 _BODY_FORCES = [int(getattr(mujoco.mjtSensor, f"mjSENS_{name}")) for name in ("ACCELEROMETER", "FORCE", "TORQUE")]
-_COUNTS = {
-    "joint": "njnt",
-    "body": "nbody",
-    "site": "nsite",
-    "actuator": "nactuator",
-    "sensor": "nsensor",
-    "camera": "ncam",
-}
 _BYTES_PER_PIXEL = 160  # the renderer's arrays, and the copies that an observation takes on its way out
 MAX_IMAGE_SIDE = 4096
 
@@ -64,9 +59,10 @@ class Camera(NamedTuple):
 def _looked_up_once(method: Callable[["Sim", str], T]) -> Callable[["Sim", str], T]:
     @functools.wraps(method)
     def cached(sim: "Sim", name: str) -> Any:
-        if (key := (method.__name__, name)) not in sim._parts:
-            sim._parts[key] = method(sim, name)
-        return sim._parts[key]
+        parts, key = sim._parts, (method.__name__, name)
+        if key not in parts:
+            parts[key] = method(sim, name)
+        return parts[key]
 
     return cached
 
@@ -84,29 +80,20 @@ class Sim:
         action: The latest action, before any delay; zero after a reset.
         last_action: The one before it.
         episode_step: int64 (num_envs,), the steps that physics has finished in this episode.
-        total_steps: int64 (), the steps that physics has finished since the env was built.
+        total_steps: int64 (), the steps that physics has finished so far. A loaded run carries on from its count.
         dt: Seconds per action.
     """
 
     action: Tensor
     last_action: Tensor
 
-    def __init__(
-        self, backend: Backend, dt: float, draws: Draws, reward_weights: Mapping[str, float], may_branch: bool
-    ) -> None:
-        self._may_branch = may_branch  # on the host, unless compiled, the env skips work that no env needs
-        self.model, self.num_envs, self.device, self.dt = backend.model, backend.num_envs, backend.device, dt
-        self._backend, self._draws, self._initial_weights = backend, draws, reward_weights
-        self._views: dict[str, Tensor] = {}
-        self._versions: dict[str, int] = {}
-        self._parts: dict[tuple[str, str], Any] = {}
-        self._buffers: dict[str, Tensor] = {}
-        self._episodic: list[Tensor] = []
-        self._written: set[str] = set()
-        self._touches = Touches(backend, lambda sensors: self.buffer("env/touched", sensors, torch.bool))
-        self.episode_step = self._read_only("episode_step", self.buffer("env/episode_step", dtype=torch.int64))
-        total = self.buffer("env/total_steps", dtype=torch.int64, persistent=True, per_env=False)
-        self.total_steps = self._read_only("total_steps", total)
+    def __init__(self, context: "StepContext", dt: float) -> None:
+        self._context, self._backend, self._random = context, context.backend, context.random
+        self.model, self.num_envs, self.device = self._backend.model, self._backend.num_envs, self._backend.device
+        self.dt = dt
+        self._parts: dict[tuple[str, str], object] = {}
+        self.episode_step = context.view("episode_step", lambda: context.episode_step)
+        self.total_steps = context.view("total_steps", lambda: context.total_steps)
         low, high = np.where(self.model.actuator_ctrllimited[:, None], self.model.actuator_ctrlrange, [-1, 1]).T
         self._ctrl_middle, self._ctrl_reach = self.tensor((high + low) / 2), self.tensor((high - low) / 2)
 
@@ -114,14 +101,18 @@ class Sim:
         if name not in FIELDS:
             known = [*FIELDS, *(key for key in [*vars(Sim), *vars(self)] if not key.startswith("_"))]
             raise AttributeError(f"Sim has no field {name!r}. {suggest(name, known)}")
-        if name == "cfrc_ext" and name not in self._views and not np.isin(self.model.sensor_type, _BODY_FORCES).any():
+        if (
+            name == "cfrc_ext"
+            and name not in self._context.views
+            and not np.isin(self.model.sensor_type, _BODY_FORCES).any()
+        ):
             raise ConfigError(
                 "MuJoCo computes cfrc_ext only in a model with an accelerometer, force or torque sensor. "
                 "Add one, or call unilab.tasks.parts.enable_contact_forces(spec) in build()."
             )
-        return self._view(name, lambda: self._backend.field(name))
+        return self._context.view(name, lambda: self._backend.field(name))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in FIELDS:
             raise ConfigError(f"sim.{name} cannot be assigned. To change the state, use sim.write(name, values, mask).")
         super().__setattr__(name, value)
@@ -129,7 +120,7 @@ class Sim:
     @_looked_up_once
     def sensor(self, name: str) -> Tensor:
         """(num_envs, dim), in the sensor's units. Force and contact sensors read zero after a reset."""
-        sensor = self._id("sensor", name)
+        sensor = object_id(self.model, "sensor", name)
         return self.sensordata.narrow(1, int(self.model.sensor_adr[sensor]), int(self.model.sensor_dim[sensor]))
 
     @_looked_up_once
@@ -138,10 +129,10 @@ class Sim:
 
         It is False after a reset. A contact sensor needs `data="force"` and `reduce="netforce"` or `"maxforce"`.
         """
-        index = self._touches.index(self._id("sensor", name))
-        flags = self._touches.flags
+        index = self._context.touches.index(object_id(self.model, "sensor", name))
+        flags = self._context.touches.flags
         assert flags is not None
-        return self._view("touched", lambda: flags)[:, index]
+        return self._context.view("touched", lambda: flags)[:, index]
 
     @_looked_up_once
     def joint(self, name: str) -> Joint:
@@ -150,17 +141,17 @@ class Sim:
 
     @_looked_up_once
     def body(self, name: str) -> Frame:
-        body = self._id("body", name)
+        body = object_id(self.model, "body", name)
         return Frame(self.xpos[:, body], self.xquat[:, body])
 
     @_looked_up_once
     def site(self, name: str) -> Frame:
-        site = self._id("site", name)
+        site = object_id(self.model, "site", name)
         return Frame(self.site_xpos[:, site], self.site_xquat[:, site])
 
     @_looked_up_once
     def actuator(self, name: str) -> Actuator:
-        model, i = self.model, self._id("actuator", name)
+        model, i = self.model, object_id(self.model, "actuator", name)
         return Actuator(
             self.ctrl.narrow(1, int(model.actuator_ctrladr[i]), int(model.actuator_ctrlnum[i])),
             self.actuator_force.narrow(1, int(model.actuator_outadr[i]), int(model.actuator_outnum[i])),
@@ -169,8 +160,8 @@ class Sim:
     def camera(self, name: str, width: int, height: int) -> Camera:
         """What a camera of the model sees in each env, fresh after a step and after a reset. Ask for it in `setup`."""
         key = f"camera({name!r}, {width}, {height})"
-        if f"{key}.rgb" not in self._views:
-            camera = self._id("camera", name)
+        if f"{key}.rgb" not in self._context.views:
+            camera = object_id(self.model, "camera", name)
             if not self._backend.capabilities.cameras:
                 raise ConfigError(
                     f"The task uses the camera {name!r}, and {type(self._backend).__name__} has no cameras. "
@@ -180,14 +171,14 @@ class Sim:
                 raise ConfigError(f"sim.{key} needs a width and a height of 1 to {MAX_IMAGE_SIDE} pixels.")
             require_memory(self.num_envs, _BYTES_PER_PIXEL * width * height, self.device, "the camera's resolution")
             for kind, image in zip(Camera._fields, self._backend.camera(camera, width, height), strict=True):
-                self._read_only(f"{key}.{kind}", image)
-        return Camera(*(self._views[f"{key}.{kind}"] for kind in Camera._fields))
+                self._context.view(f"{key}.{kind}", image.detach)
+        return Camera(*(self._context.views[f"{key}.{kind}"] for kind in Camera._fields))
 
     def param(self, name: str) -> Tensor:
         """Each env's value of an `MjModel` field, such as "body_mass" or "opt.gravity"."""
         if name not in MODEL_FIELDS:
             raise ConfigError(f"The model has no field {name!r}. {suggest(name, MODEL_FIELDS)}")
-        return self._view(f"param({name!r})", lambda: self._backend.param(name))
+        return self._context.view(f"param({name!r})", lambda: self._backend.param(name))
 
     def write(self, name: str, values: Tensor | float, mask: Tensor, joint: str | None = None) -> None:
         """Set a state field where `mask` is set; with `joint`, only that joint's part of it.
@@ -211,10 +202,11 @@ class Sim:
             values = (values.detach() if values.requires_grad else values).float()
             values = values if values.shape == shape else values.expand(shape)
         except RuntimeError:
-            raise ConfigError(f"sim.write({name!r}) needs shape {tuple(shape)}, not {tuple(values.shape)}.") from None
-        if not self._may_branch or mask.any():
+            message = f"sim.write({name!r}) needs shape {tuple(shape)}, not {tuple(values.shape)}."
+            raise TaskError(None, message, wrong_shape=True) from None
+        if not self._context.may_branch or mask.any():
             self._backend.write(name, values, mask, columns)
-            self._written.add(name)
+            self._context.written.add(name)
 
     def buffer(
         self,
@@ -228,15 +220,10 @@ class Sim:
 
         Change it in place. It is checkpointed and, if per env and not persistent, zeroed when an episode starts.
         """
-        if name in self._buffers:
-            raise ConfigError(f"There is already a buffer {name!r}. Allocate each one once, in setup().")
-        full_shape = (self.num_envs, *_as_tuple(shape)) if per_env else _as_tuple(shape)
-        self._buffers[name] = tensor = torch.zeros(full_shape, dtype=dtype, device=self.device)
-        if per_env and not persistent:
-            self._episodic.append(tensor)
-        return tensor
+        lifetime = Lifetime.EPISODE if per_env and not persistent else Lifetime.CURRICULUM
+        return self._context.store.allocate(name, lifetime, _as_tuple(shape), dtype, per_env, initial=None)
 
-    def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+    def tensor(self, values: Tensor | np.typing.ArrayLike, dtype: torch.dtype = torch.float32) -> Tensor:
         """A constant on the device. This copies from the host, so call it in `setup` only."""
         if isinstance(values, Tensor):
             return values.detach().to(self.device, dtype, copy=True)
@@ -244,10 +231,7 @@ class Sim:
 
     def reward_weight(self, term: str) -> Tensor:
         """The term's weight, of shape (). A curriculum may change it in place; it is checkpointed."""
-        name = f"weight/{term}"
-        if name not in self._buffers:
-            self.buffer(name, persistent=True, per_env=False).fill_(self._initial_weights.get(term, 1.0))
-        return self._buffers[name]
+        return self._context.reward_weight(term)
 
     def scale_action(self, action: Tensor) -> Tensor:
         """Clip to [-1, 1] and map that onto each control's range. A control with no range keeps [-1, 1]."""
@@ -255,7 +239,7 @@ class Sim:
 
     def uniform(self, low: Tensor | float, high: Tensor | float, shape: Shape) -> Tensor:
         """Draws from [low, high). `shape` is the whole shape, such as (sim.num_envs, 3) or `sim.qpos.shape`."""
-        drawn = self._draws.take(_as_tuple(shape))
+        drawn = self._random.take(_as_tuple(shape))
         if isinstance(low, Tensor) and isinstance(high, Tensor) and all(_alike(x, drawn) for x in (low, high)):
             return torch.lerp(low, high, drawn)
         if isinstance(low, Tensor) or isinstance(high, Tensor):
@@ -268,75 +252,22 @@ class Sim:
 
     def randint(self, low: int, high: int, shape: Shape) -> Tensor:
         """int64 draws from `low` up to, but not including, `high`."""
-        return (self._draws.take(_as_tuple(shape)) * (high - low)).long().clamp_(max=high - low - 1) + low
-
-    # The rest is the env's side.
-
-    def _call(self, phase: str, method: Callable[..., T], *args: Any) -> T:
-        """Run a task's method on its own stretch of the random block, and catch a write to a read-only view."""
-        self._draws.enter(phase)
-        try:
-            result = method(self, *args)
-        finally:
-            self._draws.enter(None)
-        self._check_views(f"in the task's {phase}()")
-        return result
-
-    def _check_views(self, where: str) -> None:
-        for name, view in self._views.items():
-            if view._version != self._versions[name]:
-                self._versions[name] = view._version
-                raise ConfigError(
-                    f"sim.{name} was changed in place {where}, but it is read-only. "
-                    "Clone it first, or change the state with sim.write(name, values, mask)."
-                )
-
-    def _adopt(self, name: str, tensor: Tensor) -> None:
-        """Checkpoint a tensor that the task changes in place, although it did not allocate it as a buffer."""
-        address = tensor.untyped_storage().data_ptr()
-        if all(address != buffer.untyped_storage().data_ptr() for buffer in self._buffers.values()):
-            self._buffers[name] = tensor
-
-    def _rewind(self, since: Container[str]) -> None:
-        """Give the buffers that the env allocated on first use, and so are not in `since`, their first values."""
-        for name, buffer in self._buffers.items():
-            if name.startswith("weight/") and name not in since:
-                buffer.fill_(self._initial_weights.get(name.removeprefix("weight/"), 1.0))
-            elif name.startswith("env/") and name not in since:
-                buffer.zero_()
-
-    def _view(self, name: str, source: Callable[[], Tensor]) -> Tensor:
-        if name not in self._views:
-            with torch.inference_mode(False):  # a tensor made in that mode has no version counter
-                self._read_only(name, source())
-        return self._views[name]
-
-    def _read_only(self, name: str, tensor: Tensor) -> Tensor:
-        # `.data` shares the memory but not the version counter, so only the reader's writes are counted.
-        self._views[name] = view = tensor.data
-        self._versions[name] = view._version
-        return view
-
-    def _id(self, kind: str, name: str) -> int:
-        index = mujoco.mj_name2id(self.model, mujoco.mju_str2Type(kind), name)
-        if index < 0:
-            names = [getattr(self.model, kind)(i).name for i in range(getattr(self.model, _COUNTS[kind]))]
-            raise ConfigError(f"The model has no {kind} {name!r}. {suggest(name, names)} Add one in build().")
-        return int(index)
+        return (self._random.take(_as_tuple(shape)) * (high - low)).long().clamp_(max=high - low - 1) + low
 
     def _joint_columns(self, name: str) -> tuple[slice, slice]:
-        joint = self._id("joint", name)
+        joint = object_id(self.model, "joint", name)
         nq, nv = _JOINT_WIDTHS.get(int(self.model.jnt_type[joint]), (1, 1))
         position, velocity = int(self.model.jnt_qposadr[joint]), int(self.model.jnt_dofadr[joint])
         return slice(position, position + nq), slice(velocity, velocity + nv)
 
 
-def require_mask(mask: Any, num_envs: int) -> None:
+def require_mask(mask: object, num_envs: int) -> None:
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != (num_envs,):
-        raise ConfigError(f"A mask must be a bool tensor of shape ({num_envs},), not {describe(mask)}.")
+        message = f"A mask must be a bool tensor of shape ({num_envs},), not {describe(mask)}."
+        raise TaskError(None, message, wrong_shape=True)
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """A value's kind, for an error message."""
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"

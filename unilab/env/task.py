@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import difflib
-import inspect
 import warnings
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from unilab.env.config import Count, Positive, Randomize
-from unilab.errors import ConfigError
-from unilab.settings import reject_unknown
+from unilab.config.task_settings import TaskSettings
+from unilab.errors import ConfigError, TaskError
 
 if TYPE_CHECKING:
     import mujoco
@@ -23,29 +19,17 @@ if TYPE_CHECKING:
     from unilab.env.sim import Sim
 
 
-@dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field,))
 @dataclasses.dataclass(init=False, kw_only=True)
-class Task:
+class Task(TaskSettings):
     """A scene, its rewards and its observations. Only `build` and `rewards` are required.
 
-    Settings are dataclass fields; a subclass needs no decorator, and may use a plain list or dict as a default.
+    Settings are dataclass fields; a subclass needs no decorator, and may use a plain list or dict as a default. Every
+    task has `sim_dt`, `decimation`, `max_episode_seconds`, `reward_weights` and `randomize`.
 
     From `act` on, methods run for all envs at once and may be replayed from a graph. So they never read a tensor's
     value on the host (`item`, `if tensor`, boolean indexing), and keep state only in `sim.buffer`s, changed in place.
     They are listed in the order in which they run.
     """
-
-    sim_dt: Positive | None = None
-    """Seconds per physics step. None keeps the model's."""
-    decimation: Count = 1
-    """Physics steps per action."""
-    max_episode_seconds: Positive = 20.0
-    reward_weights: dict[str, float] = dataclasses.field(default_factory=dict)
-    """A factor for each reward term; 1 for a term that is not listed."""
-    randomize: list[Randomize] = dataclasses.field(default_factory=list)
-
-    _in_use = False
-    _edited = False  # since the run that it resumes was saved
 
     if TYPE_CHECKING:
         num_actions: int = dataclasses.field(init=False)
@@ -83,7 +67,7 @@ class Task:
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         """Named terms, each (num_envs,). The reward is their sum, each times its weight."""
-        raise ConfigError(f"{type(self).__name__} has no rewards(). Define one that returns a dict of named terms.")
+        raise TaskError("rewards", f"{type(self).__name__} has no rewards(). Define one that returns named terms.")
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
         """Named figures, each (num_envs,). Logs average a float over steps, and a bool over episodes' last steps."""
@@ -100,35 +84,10 @@ class Task:
         """Start new episodes where `mask` is set. The env has already restored the model's initial state."""
 
     def __init_subclass__(cls) -> None:
-        for base in cls.__bases__:
-            if issubclass(base, Task):
-                as_dataclass(base)
-        annotations = dict(inspect.get_annotations(cls))
-        for name, value in list(vars(cls).items()):
+        for name in vars(cls):
             if not hasattr(Task, name):
                 _warn_if_misspelt(cls, name)
-            # A bare `decimation = 4` is not a field, so the inherited default would silently win.
-            if name in cls.__dataclass_fields__ and name not in annotations:
-                annotations[name] = get_type_hints(cls, include_extras=True)[name]
-            if name in annotations and isinstance(value, list | dict) and "ClassVar" not in str(annotations[name]):
-                setattr(cls, name, dataclasses.field(default_factory=partial(copy.deepcopy, value)))
-        cls.__annotations__ = annotations
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        task = super().__new__(as_dataclass(cls))
-        for field in dataclasses.fields(task):  # so that a subclass's own __init__ need not call ours
-            if field.default_factory is not dataclasses.MISSING:
-                setattr(task, field.name, field.default_factory())
-        return task
-
-    def __init__(self, **settings: Any) -> None:
-        reject_unknown(settings, self.__dataclass_fields__, "task.")
-        vars(self).update(settings)
-
-
-def as_dataclass(cls: type[Any]) -> type[Any]:
-    """Decorate a task class that its author left bare. This waits for its first use, when that is known."""
-    return cls if "__dataclass_fields__" in vars(cls) else dataclasses.dataclass(kw_only=True)(cls)
+        super().__init_subclass__()
 
 
 def _warn_if_misspelt(cls: type, name: str) -> None:

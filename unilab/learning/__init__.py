@@ -1,1 +1,1 @@
-"""Training with rsl_rl, run folders, and evaluation."""
+"""Training, evaluation and export, with the algorithms, networks and runs behind them."""

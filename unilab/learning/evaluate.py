@@ -1,25 +1,62 @@
-"""Scores a policy over whole episodes."""
+"""`unilab.evaluate`: scores a policy over whole episodes."""
 
+import dataclasses
+import gc
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 
+from unilab.config.env import Count
+from unilab.config.resolver import combined
+from unilab.config.validation import validated
+from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
-from unilab.learning.policy import Policy
+from unilab.learning.policy import Policy, load
+from unilab.learning.runs.checkpoint import RunPath
 
 _MAX_ENVS = 1024
 
 
-def envs_for(episodes: int) -> int:
-    """A batch size that gives `episodes`, or barely more, in as few rounds as possible."""
-    return math.ceil(episodes / math.ceil(episodes / _MAX_ENVS))
+class Score(TypedDict):
+    mean_return: float
+    mean_length: float
+    episodes: int
+    iteration: int
+    metrics: dict[str, float]
+
+
+@dataclasses.dataclass
+class _Settings:
+    episodes: Count
+
+
+def evaluate(
+    run: RunPath,
+    episodes: int = 100,
+    task_options: Mapping[str, Any] | None = None,
+    *,
+    task: str | type[Task] | Task | None = None,
+    env: Mapping[str, Any] | None = None,
+    **cfg: Any,
+) -> Score:
+    """What `unilab eval --json` prints. `EnvCfg` fields go in `env`, as for `train`, or are keywords, as for `load`."""
+    episodes = validated(_Settings, {"episodes": episodes}, "")["episodes"]
+    num_envs = math.ceil(episodes / math.ceil(episodes / _MAX_ENVS))  # the fewest rounds, and barely more episodes
+    settings = combined({"env": {"num_envs": num_envs}}, {"env": env or {}}, {"env": cfg})["env"]
+    loaded, policy = load(run, task_options, task=task, **settings)
+    with loaded:
+        result = score(loaded, policy, episodes)
+    del loaded
+    gc.collect()  # an env's parts refer to each other, so its memory would otherwise wait for the collector
+    return result
 
 
 @torch.no_grad()
-def evaluate(env: TorchEnv, policy: Policy, episodes: int) -> dict[str, Any]:
+def score(env: TorchEnv, policy: Policy, episodes: int) -> Score:
     """Run at least `episodes`, the same number in each env: taking the first to end would favour the short ones.
 
     Of the task's metrics, a float is averaged over steps and a bool over episodes' last steps. `terminated` and

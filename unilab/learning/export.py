@@ -1,23 +1,25 @@
-"""A policy as one ONNX file that says how to use it. docs/export.md gives the format."""
+"""`unilab.export`: a policy as one ONNX file that says how to use it. docs/export.md gives the format."""
 
-import contextlib
 import json
-import logging
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
 
+from unilab.common.files import output_path, replacing
+from unilab.common.quiet import quiet_log
+from unilab.config.task_settings import plain_settings
+from unilab.env.layout import groups_seen_by
+from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError
-from unilab.files import replacing
-from unilab.learning.action_map import describe_actions
-from unilab.learning.policy import load
-from unilab.learning.run import observation_shapes, task_settings
+from unilab.learning.action_metadata import describe_actions
+from unilab.learning.networks.models import Actor
+from unilab.learning.policy import load_parts
+from unilab.learning.runs.checkpoint import RunPath
 
 EXPORT_VERSION = 1
 
@@ -25,7 +27,7 @@ EXPORT_VERSION = 1
 class _Positional(torch.nn.Module):
     """An actor as a function of each observation group and then any memory, to the action and the new memory."""
 
-    def __init__(self, actor: Any, groups: list[str]) -> None:
+    def __init__(self, actor: Actor, groups: list[str]) -> None:
         super().__init__()
         self.actor, self.groups, self.memory = actor, groups, actor.memory_sizes
 
@@ -34,17 +36,29 @@ class _Positional(torch.nn.Module):
         return action, *memory
 
 
-def export(run: str | os.PathLike[str], path: Path) -> dict[str, Any]:
-    """Write the policy of a run or a checkpoint to `path`, and return the file's metadata."""
-    env, policy = load(run, num_envs=2, backend="cpu")
+def export(
+    run: RunPath, out: str | os.PathLike[str] | None = None, *, task: str | type[Task] | Task | None = None
+) -> Path:
+    """Write the policy of a run or a checkpoint, by default to policy.onnx in its folder. `task` is as for `load`."""
+    return write_onnx(run, out, task)[0]
+
+
+def write_onnx(
+    run: RunPath, out: str | os.PathLike[str] | None, task: str | type[Task] | Task | None
+) -> tuple[Path, dict[str, Any]]:
+    """Returns the file's path and its metadata."""
+    path = output_path("out", os.fspath(out), ".onnx") if out else None
+    env, network, iteration = load_parts(run, None, task, {"num_envs": 2, "backend": "cpu"})
     with env:
-        shapes = observation_shapes(env)
-        actor = _Positional(policy._actor.actor, list(shapes)).eval()
-        metadata = _metadata(env) | {"iteration": policy.iteration}
+        folder = Path(run).expanduser()
+        path = path or output_path("out", str((folder if folder.is_dir() else folder.parent) / "policy.onnx"), ".onnx")
+        shapes = {group: env.layout.shapes[group] for group in groups_seen_by("actor", env.layout.shapes)}
+        actor = _Positional(network, list(shapes)).eval()
+        metadata = _metadata(env) | {"iteration": iteration}
     inputs = {"obs" if group == "policy" else group: shape for group, shape in shapes.items()}
-    inputs |= {f"{name}_in": [width] for name, width in actor.memory.items()}
+    inputs |= {f"{name}_in": (width,) for name, width in actor.memory.items()}
     batch = torch.export.Dim("batch")
-    with _quietly():
+    with quiet_log("torch.onnx"), warnings.catch_warnings(action="ignore"):  # it remarks on its own internals
         program = torch.onnx.export(
             actor,
             tuple(torch.zeros(2, *shape) for shape in inputs.values()),  # a batch of 1 would be taken as fixed
@@ -64,12 +78,12 @@ def export(run: str | os.PathLike[str], path: Path) -> dict[str, Any]:
             partial.write_bytes(model.SerializeToString())
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error}. Choose another with out=FILE.") from None
-    return metadata
+    return path, metadata
 
 
 def _metadata(env: TorchEnv) -> dict[str, Any]:
     layout = {}
-    for group in observation_shapes(env):
+    for group in groups_seen_by("actor", env.layout.shapes):
         columns = env.layout.observations[group]
         terms = [{"name": name, "start": x.start, "size": x.stop - x.start} for name, x in columns.items()]
         layout["obs" if group == "policy" else group] = terms
@@ -80,19 +94,6 @@ def _metadata(env: TorchEnv) -> dict[str, Any]:
         "observations": layout,
         "obs_history": env.cfg.obs_history,
         "action_delay": env.cfg.action_delay,
-        "task_settings": task_settings(env.task),
+        "task_settings": plain_settings(env.task),
         **describe_actions(env),
     }
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter remarks on its own internals, and on packages that we do not use."""
-    log = logging.getLogger("torch.onnx")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        log.setLevel(level)

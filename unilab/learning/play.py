@@ -31,7 +31,7 @@ class Player:
             self.step()
             clips.after_step()
         self.env.check()
-        clips.write()
+        clips.write(Path())
         return clips
 
     def serve(self, host: str, port: int, started: Callable[[str], None], stop: Callable[[], bool]) -> str:

@@ -7,7 +7,7 @@ import mujoco
 import torch
 from torch import Tensor
 
-from unilab.env.config import Count, Positive
+from unilab.config.env import Count, Positive
 from unilab.env.sim import Sim
 from unilab.env.task import Task
 

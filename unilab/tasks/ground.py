@@ -9,8 +9,8 @@ import torch
 from mujoco.batch import Batch
 from torch import Tensor
 
+from unilab.common.mjmodel import colliders
 from unilab.env.sim import Sim
-from unilab.models import colliders
 
 FLOOR = "unilab_floor"
 EVERYTHING = 2**31 - 1  # as a collision mask

@@ -15,7 +15,7 @@ from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from unilab.env.config import Checked, Positive
+from unilab.config.env import Checked, Positive
 from unilab.env.sim import Sim
 from unilab.tasks.ground import add_ground
 
@@ -111,6 +111,7 @@ class Curriculum:
 
     def start_positions(self, sim: Sim) -> Tensor:
         """(num_envs, 2): anywhere on each env's tile."""
+        self.level.clamp_(max=self._levels - 1)  # a run may be loaded with fewer levels than it was trained on
         return self._centres() + sim.uniform(-PERIOD / 2, PERIOD / 2, (sim.num_envs, 2))
 
     def keep_on_tile(self, sim: Sim, running: Tensor) -> None:

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from unilab.env.config import Positive, Range
+from unilab.config.env import Positive, Range
 from unilab.env.sim import Sim
 from unilab.tasks.legged.anatomy import equality_rows
 from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask

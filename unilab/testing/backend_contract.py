@@ -11,9 +11,9 @@ from torch import Tensor
 
 from unilab.backends.base import FIELDS, FORCE_FIELDS, WRITABLE_FIELDS, Backend
 from unilab.backends.registry import choose_backend, create_backend
-from unilab.env.config import EnvCfg, env_backend_kwargs
+from unilab.common.mjmodel import model_field
+from unilab.config.env import EnvCfg, env_backend_kwargs
 from unilab.env.scene import silence_mujoco
-from unilab.models import model_field
 
 # A smooth scene with something in every field: a free body, an arm with a lagging servo, a tendon and a mocap body.
 _SCENE = """

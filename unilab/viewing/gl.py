@@ -3,7 +3,7 @@
 import os
 import sys
 
-from unilab.children import ChildError, run_module
+from unilab.common.subprocesses import ChildError, run_module
 from unilab.errors import ConfigError
 
 

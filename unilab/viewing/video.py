@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unilab.children import run_module
+from unilab.common.files import replacing
+from unilab.common.subprocesses import run_module
 from unilab.env.scene import model_bytes
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import UnilabError
-from unilab.files import replacing
 from unilab.viewing.gl import choose_gl
 from unilab.viewing.pose import take_pose
 
@@ -70,8 +70,9 @@ class Clips:
         if self.recording and self._steps % self._stride == 0:
             self._poses.append(take_pose(self._env, 0))
 
-    def write(self, only_if_full: bool = False) -> None:
+    def write(self, folder: Path, only_if_full: bool = False) -> None:
+        """A relative path that `start` was given is taken from `folder`."""
         if self._path and not (only_if_full and self.recording):
-            self._path.parent.mkdir(exist_ok=True)
-            self._painter.paint(self._env.sim.model, self._poses, self.rate, self._path)
+            (folder / self._path).parent.mkdir(exist_ok=True)
+            self._painter.paint(self._env.sim.model, self._poses, self.rate, folder / self._path)
             self._path, self._poses = None, []

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from unilab.env.stepper import Stepper
+from unilab.env.in_place import InPlaceEnv
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
 from unilab.learning.ranks import Ranks
@@ -34,7 +34,7 @@ class Learner(ABC):
             raise ConfigError(
                 f"The task {type(env.task).__name__} has no actions to learn. Add an <actuator> to its model."
             )
-        self.env, self.ranks, self.stepper = env, ranks, Stepper(env)
+        self.env, self.ranks, self.in_place = env, ranks, InPlaceEnv(env)
         self.on_step: Callable[[], None] = lambda: None
 
     @abstractmethod

@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 from torch.distributions import Normal, kl_divergence
 
+from unilab.common.memory import require_memory
+from unilab.config.training import PpoCfg
 from unilab.cuda.graphs import Graphs, Runner, State
+from unilab.env.layout import groups_seen_by
 from unilab.env.torch_env import TorchEnv
 from unilab.learning.algos.learner import Learner, Report, prefixed
 from unilab.learning.algos.optimizer import Adam
 from unilab.learning.algos.rollout import Minibatch, Rollout
-from unilab.learning.config import PpoCfg
 from unilab.learning.networks.models import (
     Model,
     Normalizer,
     log_probability,
     make_actor,
     make_critic,
-    observation_groups,
 )
 from unilab.learning.ranks import Ranks
-from unilab.memory import require_memory
 
 _LOGGED = ("loss/value", "loss/surrogate", "loss/entropy", "learner/learning_rate", "learner/mean_policy_std")
 _RATE_FACTOR, _MIN_RATE, _MAX_RATE = 1.5, 1e-5, 1e-2
@@ -38,7 +38,9 @@ class Ppo(Learner):
     def __init__(self, env: TorchEnv, cfg: PpoCfg, ranks: Ranks) -> None:
         super().__init__(env, ranks)
         self.cfg, layout, device = cfg, env.layout, env.device
-        shapes = {group: layout.shapes[group] for x in ("actor", "critic") for group in observation_groups(layout, x)}
+        shapes = {
+            group: layout.shapes[group] for x in ("actor", "critic") for group in groups_seen_by(x, layout.shapes)
+        }
         floats = sum(map(math.prod, shapes.values())) * (1 + 2 / cfg.minibatches) + 5 * env.num_actions + 12
         activations = 4 * sum(cfg.hidden_dims) / cfg.minibatches
         require_memory(env.num_envs, 4 * cfg.steps_per_env * (floats + activations), device, "algo.steps_per_env")
@@ -61,7 +63,7 @@ class Ppo(Learner):
         self._means, self._variances = ({group: zeros(*shapes[group]) for group in normalized} for _ in range(2))
         self._losses, self._figures = zeros(3), zeros(len(_LOGGED) + 1)
         self.graphs = Graphs(device, required=env.cfg.graphs == "on")
-        if self.stepper.replays:
+        if self.in_place.replays:
             self._capture()
 
     def iterate(self, iteration: int) -> Report:
@@ -73,14 +75,14 @@ class Ppo(Learner):
     def report(self, iteration: int) -> Report:
         """The iteration's one wait for the device."""
         with self.ranks.together():
-            (*logged, size_of_weights), stats = self.stepper.read(self._figures)
+            (*logged, size_of_weights), stats = self.in_place.read(self._figures)
         if not math.isfinite(size_of_weights):
             self.require_finite_weights(iteration)
         return Report(dict(zip(_LOGGED, logged, strict=True)), stats)
 
     @torch.inference_mode()
     def collect(self) -> None:
-        self.stepper.begin()
+        self.in_place.begin()
         self._noise.normal_()  # outside the graphs, so that a checkpoint's generator state decides it
         self._roll_out(self._run, self.cfg.steps_per_env, self._step_env)
 
@@ -90,7 +92,7 @@ class Ppo(Learner):
         self._learn(self._run, self.cfg.epochs * self.cfg.minibatches, self.ranks.average)
 
     def _step_env(self) -> None:
-        self.stepper.step()
+        self.in_place.step()
         self.on_step()
 
     def _roll_out(self, run: Runner, steps: int, step_env: Callable[[], None]) -> None:
@@ -135,10 +137,10 @@ class Ppo(Learner):
             torch._foreach_copy_(self._first_memory[role], memory)
 
     def _act(self) -> None:
-        rollout, obs = self.rollout, self.stepper.obs
+        rollout, obs = self.rollout, self.in_place.obs
         mean, value = self._advance("actor"), self._advance("critic")
         noise = self._noise.index_select(0, rollout.step)[0]
-        action = torch.addcmul(mean, noise, self.actor.bounded_log_std().exp(), out=self.stepper.action)
+        action = torch.addcmul(mean, noise, self.actor.bounded_log_std().exp(), out=self.in_place.action)
         for group, record in rollout.obs.items():
             rollout.write(record, obs[group])
         rollout.write(rollout.actions, action)
@@ -146,14 +148,14 @@ class Ppo(Learner):
         rollout.write(rollout.values, value[:, 0])
 
     def _advance(self, role: str) -> Tensor:
-        outputs, memory = self._models[role](self.stepper.obs, self._memory[role])
+        outputs, memory = self._models[role](self.in_place.obs, self._memory[role])
         for own, new in zip(self._memory[role], memory, strict=True):
             own.copy_(new)
         return outputs
 
     def _store(self) -> None:
         """A time-out is bootstrapped from the value of its final observation."""
-        rollout, step = self.rollout, self.stepper
+        rollout, step = self.rollout, self.in_place
         reward, ended = self.cfg.reward_scale * step.reward, step.terminated | step.truncated
         if not step.may_branch or step.truncated.any():
             reward = torch.where(step.truncated, reward.add(self._value(step.final_obs), alpha=self.cfg.gamma), reward)
@@ -172,7 +174,7 @@ class Ppo(Learner):
         rollout = self.rollout
         self._old_log_std.copy_(self.actor.bounded_log_std())
         log_probabilities = log_probability(rollout.actions, rollout.means, self._old_log_std)
-        rollout.finish(self._value(self.stepper.obs), log_probabilities, self.cfg.gamma, self.cfg.lam)
+        rollout.finish(self._value(self.in_place.obs), log_probabilities, self.cfg.gamma, self.cfg.lam)
         self._losses.zero_()
 
     def _differentiate(self) -> None:
@@ -227,7 +229,7 @@ class Ppo(Learner):
     @torch.no_grad()
     def _capture(self) -> None:
         """Rehearse two short iterations on made-up experience. The second sees changed weights and normalisers."""
-        step, steps = self.stepper, min(2, self.cfg.steps_per_env)
+        step, steps = self.in_place, min(2, self.cfg.steps_per_env)
         outcomes = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
         outcomes |= prefixed(obs=step.obs, final_obs=step.final_obs)
         live = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)} | self.weights() | outcomes

@@ -1,15 +1,16 @@
 """From an algorithm's settings to its learner, and to its trained actor. rsl_rl is imported only for SAC."""
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor
 
+from unilab.config.training import AlgoCfg, PpoCfg, SacCfg
+from unilab.env.layout import Layout
 from unilab.env.torch_env import TorchEnv
 from unilab.learning.algos.learner import Learner
 from unilab.learning.algos.ppo import Ppo
-from unilab.learning.config import AlgoCfg, PpoCfg, SacCfg
-from unilab.learning.networks.models import make_actor
+from unilab.learning.networks.models import Actor, make_actor
 from unilab.learning.ranks import Ranks
 
 
@@ -22,14 +23,13 @@ def make_learner(env: TorchEnv, cfg: AlgoCfg, ranks: Ranks) -> Learner:
     return Sac(env, cfg, ranks)
 
 
-def load_actor(env: TorchEnv, cfg: AlgoCfg, shared_state: dict[str, Any]) -> nn.Module:
-    """Like a `Model`, it has `memory_sizes`, and maps observations and a memory to the mean action and the next."""
+def load_actor(layout: Layout, cfg: AlgoCfg, weights: Mapping[str, Tensor], device: torch.device) -> Actor:
     with torch.random.fork_rng(devices=[]):  # initialising weights must not move the caller's generator
         if isinstance(cfg, PpoCfg):
-            actor: nn.Module = make_actor(env.layout, cfg)
-            actor.load_state_dict(shared_state["actor_state_dict"])
+            actor: Actor = make_actor(layout, cfg)
+            actor.load_state_dict(weights)
         else:
             from unilab.learning.algos.sac import TrainedActor
 
-            actor = TrainedActor(env, cfg, shared_state["actor_state_dict"])
-    return actor.to(env.device).eval()
+            actor = TrainedActor(layout, cfg, weights)
+    return actor.to(device).eval()

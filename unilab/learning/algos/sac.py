@@ -10,17 +10,17 @@ import torch
 from rsl_rl.algorithms import SAC
 from rsl_rl.models import CNNModel, MLPModel, QCNNModel, QMLPModel
 from tensordict import TensorDict
-from torch import Tensor, nn
+from torch import Tensor
 
-from unilab.env.layout import Layout
+from unilab.common.memory import require_memory
+from unilab.config.training import AlgoCfg, SacCfg
+from unilab.env.layout import Layout, groups_seen_by
 from unilab.env.torch_env import TorchEnv
 from unilab.learning.algos.learner import Learner, Report, prefixed
 from unilab.learning.algos.replay_buffer import load_replay, save_replay
-from unilab.learning.config import AlgoCfg, SacCfg
 from unilab.learning.networks.builtin import Memory
-from unilab.learning.networks.models import observation_groups
+from unilab.learning.networks.models import Actor
 from unilab.learning.ranks import Ranks
-from unilab.memory import require_memory
 
 _ROLES = ("actor", "critic")
 
@@ -54,7 +54,7 @@ class Sac(Learner):
         settings = {
             "algorithm": algorithm,
             "num_steps_per_env": cfg.steps_per_env,
-            "obs_groups": {role: observation_groups(env.layout, role) for role in _ROLES},
+            "obs_groups": {role: groups_seen_by(role, env.layout.shapes) for role in _ROLES},
             "multi_gpu": {"global_rank": ranks.rank, "world_size": ranks.size} if ranks.size > 1 else None,
             **{role: _network_settings(env.layout, cfg, role) for role in _ROLES},
         }
@@ -72,7 +72,7 @@ class Sac(Learner):
         scalars = {f"loss/{name}": value for name, value in losses.items()}
         scalars |= {f"learner/{name.rpartition('/')[2]}": value for name, value in stats.items()}
         with self.ranks.together():
-            return Report(scalars, self.stepper.read(torch.zeros(0, device=self.env.sim.device))[1])
+            return Report(scalars, self.in_place.read(torch.zeros(0, device=self.env.sim.device))[1])
 
     def collect(self) -> None:
         """One step."""
@@ -115,16 +115,13 @@ class Sac(Learner):
             getattr(self.alg, f"{part}_optimizer").param_groups[0]["lr"] = rate
 
 
-class TrainedActor(nn.Module):
-    memory_sizes: Mapping[str, int] = {}
-
-    def __init__(self, env: TorchEnv, cfg: AlgoCfg, weights: Mapping[str, Tensor]) -> None:
+class TrainedActor(Actor):
+    def __init__(self, layout: Layout, cfg: AlgoCfg, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
-        settings, groups = (
-            _network_settings(env.layout, cfg, "actor"),
-            {"actor": observation_groups(env.layout, "actor")},
-        )
-        self.model = settings.pop("class_name")(env.get_observations(), groups, "actor", env.num_actions, **settings)
+        settings, groups = _network_settings(layout, cfg, "actor"), {"actor": groups_seen_by("actor", layout.shapes)}
+        obs = {group: torch.zeros(1, *shape) for group, shape in layout.shapes.items()}
+        self.model = settings.pop("class_name")(obs, groups, "actor", layout.num_actions, **settings)
+        self.memory_sizes = {}
         self.model.load_state_dict(weights)
 
     def forward(self, obs: Mapping[str, Tensor], memory: Memory = ()) -> tuple[Tensor, Memory]:
@@ -133,7 +130,7 @@ class TrainedActor(nn.Module):
 
 def _network_settings(layout: Layout, cfg: AlgoCfg, role: str) -> dict[str, Any]:
     """The class and the arguments of the "actor" or the "critic", as rsl_rl takes them."""
-    sees_images = len(observation_groups(layout, role)) > 1
+    sees_images = len(groups_seen_by(role, layout.shapes)) > 1
     settings: dict[str, Any] = {
         "class_name": {"actor": (MLPModel, CNNModel), "critic": (QMLPModel, QCNNModel)}[role][sees_images],
         "hidden_dims": cfg.hidden_dims,

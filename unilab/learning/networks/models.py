@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from unilab.env.layout import Layout
-from unilab.learning.config import PpoCfg, RecurrentPpoCfg
+from unilab.config.training import PpoCfg, RecurrentPpoCfg
+from unilab.env.layout import Layout, groups_seen_by
 from unilab.learning.networks.builtin import FeedForward, Memory, Recurrent, Shapes
 
 MIN_SCALE = 0.01
@@ -41,6 +41,16 @@ class Normalizer(nn.Module):
         torch.add(self.var.sqrt(), MIN_SCALE, out=self.scale)
 
 
+class Actor(nn.Module):
+    """`forward(obs, memory)` gives the mean action and the next memory.
+
+    Attributes:
+        memory_sizes: The width of each part of its memory, by name. Empty for a feed-forward network.
+    """
+
+    memory_sizes: Mapping[str, int]
+
+
 class Model(nn.Module):
     """
     Attributes:
@@ -55,7 +65,7 @@ class Model(nn.Module):
         self.normalized = [group for group, shape in shapes.items() if normalize and len(shape) == 1]
         self.normalizers = nn.ModuleList(Normalizer(shapes[group][0]) for group in self.normalized)
         self.network = network
-        self.memory_sizes = network.memory_sizes if isinstance(network, Recurrent) else {}
+        self.memory_sizes: Mapping[str, int] = network.memory_sizes if isinstance(network, Recurrent) else {}
 
     def forward(self, obs: Mapping[str, Tensor], memory: Memory = ()) -> tuple[Tensor, Memory]:
         """One step: (batch, outputs), and the memory for the next."""
@@ -74,7 +84,7 @@ class Model(nn.Module):
         return {group: normalizers[group](obs[group]) if group in normalizers else obs[group] for group in self.groups}
 
 
-class GaussianActor(Model):
+class GaussianActor(Model, Actor):
     """Its network gives the mean action. The noise is learned as a logarithm, so it cannot reach zero."""
 
     def __init__(self, network: nn.Module, shapes: Shapes, normalize: bool, num_actions: int, init_std: float) -> None:
@@ -90,13 +100,6 @@ def log_probability(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
     return -0.5 * ((actions - mean) / log_std.exp()).square().sum(dim=-1) - log_std.sum()
 
 
-def observation_groups(layout: Layout, role: str) -> list[str]:
-    """The "actor" sees "policy" and every image. The "critic" sees "critic" if there is one, and else the same."""
-    if role == "critic" and "critic" in layout.shapes:
-        return ["critic"]
-    return ["policy", *(group for group, shape in layout.shapes.items() if len(shape) > 1)]
-
-
 def make_actor(layout: Layout, cfg: PpoCfg) -> GaussianActor:
     return GaussianActor(*_parts(layout, cfg, "actor", layout.num_actions), layout.num_actions, cfg.init_std)
 
@@ -107,7 +110,7 @@ def make_critic(layout: Layout, cfg: PpoCfg) -> Model:
 
 def _parts(layout: Layout, cfg: PpoCfg, role: str, outputs: int) -> tuple[nn.Module, Shapes, bool]:
     """Inputs and outputs come from the env, so no setting can mismatch them."""
-    shapes = {group: layout.shapes[group] for group in observation_groups(layout, role)}
+    shapes = {group: layout.shapes[group] for group in groups_seen_by(role, layout.shapes)}
     sizes = shapes, outputs, cfg.hidden_dims, cfg.cnn_channels, cfg.activation
     if isinstance(cfg, RecurrentPpoCfg):
         return Recurrent(*sizes, rnn=cfg.rnn, rnn_size=cfg.rnn_size), shapes, cfg.normalize_observations

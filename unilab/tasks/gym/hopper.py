@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from unilab.env.config import Count, Positive
+from unilab.config.env import Count, Positive
 from unilab.env.sim import Sim
 from unilab.tasks.gym.runner import Runner
 

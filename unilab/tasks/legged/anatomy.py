@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import mujoco
 import numpy as np
 
+from unilab.common.mjmodel import colliders
 from unilab.errors import ConfigError, suggest
-from unilab.models import colliders
 
 _JOINT, _GEOM, _TRANSMISSION = mujoco.mjtJoint, mujoco.mjtGeom, mujoco.mjtTrn
 

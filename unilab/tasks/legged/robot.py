@@ -13,7 +13,7 @@ import mujoco
 import numpy as np
 from pydantic import Field
 
-from unilab.env.config import Count, Positive, Randomize
+from unilab.config.env import Count, Positive, Randomize
 from unilab.env.task import Task
 from unilab.errors import ConfigError, suggest
 from unilab.tasks.ground import FLOOR, add_floor, ground_geoms

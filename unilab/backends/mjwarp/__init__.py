@@ -1,0 +1,1 @@
+"""The `mjwarp` backend, on MuJoCo Warp."""

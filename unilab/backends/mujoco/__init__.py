@@ -1,0 +1,1 @@
+"""The `mujoco` and `cpu` backends, on MuJoCo's C engine."""

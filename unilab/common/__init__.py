@@ -1,0 +1,1 @@
+"""Helpers that every package may use: files, memory, subprocesses, signals and questions about a model."""

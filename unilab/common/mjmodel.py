@@ -1,0 +1,76 @@
+"""Questions about a compiled `MjModel` that several packages ask."""
+
+from functools import reduce
+from typing import Any
+
+import mujoco
+import numpy as np
+
+from unilab.errors import ConfigError, suggest
+
+BLOW_UPS = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC", "CTRL")]
+"""The warnings that mean divergence. On a huge control the engine would carry on with all of that env's motors off."""
+
+_SENSOR = mujoco.mjtSensor
+_KINEMATIC_SENSORS = [
+    int(getattr(_SENSOR, f"mjSENS_{name}"))
+    for name in (
+        *("VELOCIMETER", "GYRO", "MAGNETOMETER", "RANGEFINDER", "JOINTPOS", "JOINTVEL", "TENDONPOS", "BALLQUAT"),
+        *("BALLANGVEL", "FRAMEPOS", "FRAMEQUAT", "FRAMEXAXIS", "FRAMEYAXIS", "FRAMEZAXIS", "FRAMELINVEL"),
+        *("FRAMEANGVEL", "SUBTREECOM", "SUBTREELINVEL", "SUBTREEANGMOM", "INSIDESITE", "CLOCK"),
+    )
+]
+_FOUND, _FORCE = 1, 2  # a contact sensor's first two kinds of data, as bits
+_MAX_FORCE, _NET_FORCE = 2, 3  # the ways to reduce its contacts that cannot leave out one that pushes
+
+
+def model_field(model: mujoco.MjModel, name: str) -> Any:
+    """`model.body_mass` for "body_mass", `model.opt.gravity` for "opt.gravity"."""
+    return reduce(getattr, name.split("."), model)
+
+
+def object_id(model: mujoco.MjModel, kind: str, name: str) -> int:
+    """Of a "joint", "body", "site", "actuator", "sensor" or "camera"."""
+    index = mujoco.mj_name2id(model, mujoco.mju_str2Type(kind), name)
+    if index < 0:
+        count = getattr(model, {"joint": "njnt", "camera": "ncam"}.get(kind, f"n{kind}"))
+        names = [getattr(model, kind)(i).name for i in range(count)]
+        raise ConfigError(f"The model has no {kind} {name!r}. {suggest(name, names)} Add one in build().")
+    return int(index)
+
+
+def colliders(model: mujoco.MjModel) -> np.ndarray:
+    """A mask of the geoms that can collide, by `contype` and `conaffinity` or in a <pair>."""
+    collides: np.ndarray = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[np.r_[model.pair_geom1, model.pair_geom2]] = True
+    return collides
+
+
+def can_collide(model: mujoco.MjModel) -> np.ndarray:
+    """A symmetric bool (ngeom, ngeom) matrix of the geoms that `contype` and `conaffinity` pair up."""
+    affine = (model.geom_contype[:, None] & model.geom_conaffinity) != 0
+    weld = model.body_weldid[model.geom_bodyid]
+    pairs: np.ndarray = (affine | affine.T) & (weld[:, None] != weld)
+    return pairs
+
+
+def needs_full_refresh(model: mujoco.MjModel) -> bool:
+    """Whether a position or velocity sensor needs collisions or transmissions, which triples a refresh's cost."""
+    refreshed = model.sensor_needstage <= int(mujoco.mjtStage.mjSTAGE_VEL)
+    return not np.isin(model.sensor_type[refreshed], _KINEMATIC_SENSORS).all()
+
+
+def contact_force_columns(model: mujoco.MjModel) -> dict[int, tuple[int, int]]:
+    """For each sensor that reads a contact force, where that starts and stops in `sensordata`."""
+    columns = {}
+    for sensor, start in enumerate(model.sensor_adr.tolist()):
+        kind, (data, reduction) = model.sensor_type[sensor], model.sensor_intprm[sensor, :2].tolist()
+        if kind == _SENSOR.mjSENS_TOUCH:
+            columns[sensor] = start, start + 1
+        elif kind == _SENSOR.mjSENS_CONTACT and data & _FORCE and reduction in (_MAX_FORCE, _NET_FORCE):
+            columns[sensor] = start + (data & _FOUND), start + (data & _FOUND) + 3
+    return columns
+
+
+def geom_label(model: mujoco.MjModel, geom: int) -> str:
+    return str(model.geom(geom).name or f"geom {geom} of {model.body(model.geom_bodyid[geom]).name or 'a body'}")

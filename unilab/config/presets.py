@@ -1,0 +1,111 @@
+"""Reads the YAML files in configs/, and in a folder of the user's, as layers of settings.
+
+They are written for Hydra, but not composed by it: its global state may be the caller's, and it would merge a dict of
+patterns in another order than the command line does.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from unilab.config.validation import Settings, converted
+from unilab.errors import ConfigError, suggest
+
+# A wheel holds configs/ inside the package; a checkout, beside it.
+CONFIG_DIR = next(folder for root in Path(__file__).parents[1:3] if (folder := root / "configs").is_dir())
+
+Hardware = Literal["cpu", "gpu"]
+
+
+@dataclass
+class _OwnKeys:
+    defaults: list[str | dict[str, str]] = field(default_factory=list)
+    task_class: str = ""
+    tuned: dict[Hardware, dict[str, Any]] = field(default_factory=dict)
+
+
+class Presets:
+    """The shipped files, and those in `config_dir`."""
+
+    def __init__(self, config_dir: str | os.PathLike[str] | None = None) -> None:
+        self._folders = [CONFIG_DIR, *([_own_folder(Path(config_dir))] if config_dir else [])]
+
+    def names(self, group: str) -> list[str]:
+        return [path.stem for folder in self._folders for path in sorted((folder / group).glob("*.yaml"))]
+
+    def layers(self, group: str, name: str, included_by: tuple[Path, ...] = ()) -> list[Settings]:
+        """A file and those in its `defaults`, in the order in which they apply. `- algo: sac` there is a layer too."""
+        file = Path(group, f"{name.partition('@')[0].removesuffix('.yaml')}.yaml")
+        path = next((x for folder in self._folders if (x := folder / file.relative_to(file.root)).is_file()), None)
+        if path is None or path in included_by:
+            where = f" in the defaults of {included_by[-1]}" if included_by else ""
+            problem = "A file cannot include itself." if path else suggest(name, self.names(group))
+            raise ConfigError(f"Unknown {group} {name!r}{where}. {problem}")
+        with _naming_the_file(f"the preset {path.name}"):
+            own = OmegaConf.to_container(OmegaConf.load(path))
+        if not isinstance(own, dict):
+            raise ConfigError(f"The preset {path} is a list. Write it as `key: value` lines.")
+        settings: Settings = {str(key): value for key, value in own.items()}
+        converted(_OwnKeys, {key: settings[key] for key in _OwnKeys.__dataclass_fields__ if key in settings}, "")
+        entries, layers = settings.pop("defaults", []), []
+        for entry in entries if "_self_" in entries else [*entries, "_self_"]:
+            if isinstance(entry, dict):
+                layers.append({key.split()[-1].strip("/").partition("@")[0]: value for key, value in entry.items()})
+            else:
+                layers += (
+                    [settings] if entry == "_self_" else self.layers(str(file.parent), entry, (*included_by, path))
+                )
+        return layers
+
+    def task_class(self, name: str) -> str:
+        if classes := [layer["task_class"] for layer in self.layers("task", name) if "task_class" in layer]:
+            return str(classes[-1])
+        raise ConfigError(
+            f"The preset {name}.yaml names no task. Add `task_class: file.py:Class` or `defaults: [NAME]`."
+        )
+
+    def name_for(self, task_class: type) -> str | None:
+        """The shipped preset of that class, or else of its nearest base."""
+        own_layers = {name: self.layers("task", name)[-1] for name in Presets().names("task")}
+        by_class = {layer["task_class"]: name for name, layer in own_layers.items() if "task_class" in layer}
+        paths = [f"{base.__module__}:{base.__qualname__}" for base in task_class.__mro__]
+        return next((by_class[path] for path in paths if path in by_class), None)
+
+
+def interpolated(settings: Settings) -> Settings:
+    """With each `${...}` replaced."""
+    if "${" not in str(settings):
+        return settings
+    from hydra.core.utils import setup_globals
+
+    setup_globals()  # for ${now:...}
+    with _naming_the_file("the preset"):
+        result: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
+    return dict(result)
+
+
+def _own_folder(config_dir: Path) -> Path:
+    if not config_dir.is_dir():
+        raise ConfigError(f"--config-dir {config_dir} is not a folder. Name one that has a task/ folder in it.")
+    for path in config_dir.glob("task/*.yml"):
+        raise ConfigError(f"unilab does not read {path}. Rename it to end in .yaml.")
+    for path in config_dir.glob("*/*.yaml"):
+        if (CONFIG_DIR / path.relative_to(config_dir)).exists():
+            raise ConfigError(f"{path} has the name of a shipped file, which would hide it. Rename it.")
+    return config_dir.resolve()
+
+
+@contextlib.contextmanager
+def _naming_the_file(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError) as error:
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"Cannot read {what}: {reason}. Check its syntax, and that it is UTF-8.") from None

@@ -1,0 +1,121 @@
+"""The one place where settings from several sources are combined. Later ones win:
+
+1. configs/train.yaml, the algorithm's file, and the defaults of `EnvCfg` and of the task's class;
+2. each preset, from the most general to the one that was named, and after each its `tuned` section;
+3. what the user gave, in Python or on the command line.
+
+For a saved run, the checkpoint's settings take the place of the first two.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from unilab.backends.registry import check_backend_name, choose_backend
+from unilab.config.env import FROM_TASK, EnvCfg
+from unilab.config.presets import Hardware, Presets, interpolated
+from unilab.config.task_registry import TaskChoice, TaskSource, find_task, task_names
+from unilab.config.task_settings import TaskSettings, create_task
+from unilab.config.training import TrainCfg, algo_cfg
+from unilab.config.validation import Settings, converted, merged, validated
+from unilab.errors import ConfigError, suggest
+
+
+@dataclasses.dataclass
+class _Sections:
+    env: dict[str, Any]
+    algo: dict[str, Any]
+    task: dict[str, Any]
+
+
+def combined(*layers: Mapping[str, Any]) -> Settings:
+    """One dict, which has the sections "env", "algo" and "task". A layer may name its `algo` and its `backend`."""
+    result: Settings = {"env": {}, "algo": {}, "task": {}}
+    for given in layers:
+        layer = dict(given)
+        if isinstance(layer.get("algo"), str):
+            layer["algo"] = {"name": layer["algo"]}
+        layer |= converted(_Sections, {key: layer[key] for key in ("env", "algo", "task") if key in layer}, "")
+        for key in layer.keys() & EnvCfg.__dataclass_fields__.keys() - {"backend"}:
+            raise ConfigError(f"Unknown setting {key!r}. Did you mean 'env.{key}'?")
+        if "backend" in layer:
+            result["env"]["backend"] = layer.pop("backend")
+        for key in layer.get("task", {}).keys() & FROM_TASK:  # an earlier env.decimation must not hide task.decimation
+            result["env"].pop(key, None)
+        result = merged(result, layer)
+    return result
+
+
+def resolve_env(task: TaskChoice, task_options: Mapping[str, Any], env: Settings) -> tuple[TaskSettings, EnvCfg]:
+    """For `unilab.make`, which leaves out `tuned`."""
+    cfg, presets = env_cfg(env, ""), Presets()
+    layers = presets.layers("task", task) if isinstance(task, str) and task in presets.names("task") else []
+    return create_task(find_task(task).template, combined(*layers, {"task": task_options})["task"]), cfg
+
+
+def resolve_training(
+    task: TaskChoice | None, given: Settings, config_dir: str | os.PathLike[str] | None = None
+) -> tuple[TrainCfg, TaskSource]:
+    """The settings of a new run, with `tuned.gpu` if physics will run on a GPU, and else `tuned.cpu`."""
+    presets, chosen = Presets(config_dir), combined(given)
+    env_cfg(chosen["env"])  # importing a task takes seconds, so what can be checked without it comes first
+    defaults, *default_choices = presets.layers("", "train")
+    choices = {group: name for choice in default_choices for group, name in choice.items()}
+    task = str(choices["task"]) if task is None else task
+    is_preset = isinstance(task, str) and task in presets.names("task")
+    if isinstance(task, str) and not (is_preset or ":" in task or task.endswith(".py") or task in task_names()):
+        hint = suggest(task, {*presets.names("task"), *task_names()})
+        raise ConfigError(f"Unknown task {task!r}. {hint} Your own is task=file.py:Class.")
+    named = presets.layers("task", str(task)) if is_preset else []
+    own_class = interpolated({"name": presets.task_class(str(task))})["name"] if is_preset else task
+    source = find_task(chosen.get("task_class") or own_class)
+    inherited = presets.name_for(source.task_class)
+    files = [*(presets.layers("task", inherited) if inherited else []), *named]
+    names = {
+        "task_name": task if isinstance(task, str) else source.task_class.__name__,
+        "task_class": source.name or "",
+    }
+
+    def settings_for(hardware: Hardware) -> TrainCfg:
+        algo = combined({"algo": choices["algo"]}, *_with_tuned(files, hardware, presets), given)["algo"]["name"]
+        backend = chosen["env"].get("backend", choices["backend"])
+        groups = [{"algo": layer} for layer in presets.layers("algo", str(algo))]
+        groups += (
+            [{"env": x} for x in presets.layers("backend", backend)] if backend in presets.names("backend") else []
+        )
+        settings = combined(
+            interpolated(combined(defaults, *groups, *_with_tuned(files, hardware, presets, algo))), given
+        )
+        settings["algo"]["name"] = combined(*groups)["algo"].get("name")  # a file of the user's may build on another
+        return train_cfg(settings | names, create_task(source.template, settings["task"]))
+
+    # Choosing a backend can import torch and Warp, so mistakes are looked for first.
+    on_cpu, on_gpu = settings_for("cpu"), settings_for("gpu")
+    backend, device = choose_backend(on_cpu.env.backend, on_cpu.env.device)
+    cfg = on_gpu if backend == "mjwarp" and device.type == "cuda" else on_cpu
+    cfg.env.backend, cfg.env.device = backend, str(device)
+    return cfg, source
+
+
+def _with_tuned(files: list[Settings], hardware: Hardware, presets: Presets, algo: str = "") -> Iterator[Settings]:
+    """In `tuned`, the values for "ppo" serve "ppo_recurrent" too."""
+    algos = sorted(presets.names("algo"))
+    for file in files:
+        tuned = file.get("tuned", {}).get(hardware, {})
+        yield {key: value for key, value in file.items() if key != "tuned"}
+        yield {key: value for key, value in tuned.items() if key not in algos}
+        yield from ({"algo": tuned[name]} for name in algos if name in tuned and f"{algo}_".startswith(f"{name}_"))
+
+
+def env_cfg(settings: Mapping[str, Any], prefix: str = "env.") -> EnvCfg:
+    cfg = EnvCfg(**validated(EnvCfg, settings, prefix))
+    check_backend_name(cfg.backend)
+    return cfg
+
+
+def train_cfg(settings: Settings, task: TaskSettings) -> TrainCfg:
+    """From `combined` settings."""
+    rest = {key: value for key, value in settings.items() if key not in ("env", "algo", "task")}
+    checked = validated(TrainCfg, rest, "", given_elsewhere=("env", "algo", "task"))
+    return TrainCfg(env=env_cfg(settings["env"]), algo=algo_cfg(settings["algo"]), task=task, **checked)

@@ -1,0 +1,107 @@
+"""Tasks by name: shipped presets, registered classes, entry points, `module:Class` and `file.py:Class`."""
+
+import hashlib
+import sys
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import NamedTuple
+
+from unilab.config.presets import Presets
+from unilab.config.task_settings import TaskSettings, as_dataclass
+from unilab.errors import ConfigError, suggest
+
+TaskChoice = str | type[TaskSettings] | TaskSettings
+"""A name, `file.py:Class`, a class or an object."""
+
+_registered: dict[str, type[TaskSettings]] = {}
+
+
+class TaskSource(NamedTuple):
+    """A task, and how another process can find it."""
+
+    template: type[TaskSettings] | TaskSettings
+    name: str | None = None
+    """For `find_task`. None if it was handed over in Python."""
+    code: bytes | None = None
+    """For `file.py:Class`, the file as it was when it ran."""
+    to_load: str | None = None
+    """What that process must do first, if `name` and `code` are not enough."""
+
+    @property
+    def task_class(self) -> type[TaskSettings]:
+        return self.template if isinstance(self.template, type) else type(self.template)
+
+
+def register_task(name: str, task_class: type[TaskSettings]) -> None:
+    """Make `task=name` build `task_class`. An installed package uses the entry-point group `unilab.tasks`."""
+    if name in Presets().names("task"):
+        raise ConfigError(f"The task name {name!r} belongs to unilab. Choose another.")
+    _registered[name] = _require_task(task_class, name)
+
+
+def task_names() -> list[str]:
+    return list(dict.fromkeys([*Presets().names("task"), *_registered, *entry_points(group="unilab.tasks").names]))
+
+
+def task_file(name: str) -> Path | None:
+    """The file in `file.py:Class`, or None for any other kind of name."""
+    path = name.rpartition(":")[0]
+    return Path(path).expanduser() if path.endswith(".py") else None
+
+
+def find_task(task: TaskChoice, code: bytes | None = None) -> TaskSource:
+    """For `file.py:Class`, `code` is a copy of that file to run in its place."""
+    if not isinstance(task, str):
+        return TaskSource(task if isinstance(task, TaskSettings) else _require_task(task, "given"))
+    if path := task_file(task):
+        return _import_task(path, task.rpartition(":")[2], code)
+    if task.endswith(".py"):
+        raise ConfigError(f"task={task} names no class. Write task={task}:ClassName.")
+    if task in Presets().names("task"):
+        return find_task(Presets().task_class(task))
+    if ":" in task:
+        try:
+            return TaskSource(_require_task(resolve_name(task), task), task)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ConfigError(
+                f"Cannot import the task {task}: {error}. Install its package, or put its folder on PYTHONPATH. "
+                "For a file, write task=file.py:Class."
+            ) from None
+    if task in _registered:
+        return TaskSource(_registered[task])
+    if task not in task_names():
+        raise ConfigError(f"Unknown task {task!r}. {suggest(task, task_names())} Your own is task=file.py:Class.")
+    return TaskSource(_require_task(entry_points(group="unilab.tasks")[task].load(), task), task)
+
+
+def _import_task(path: Path, class_name: str, code: bytes | None) -> TaskSource:
+    if code is None and not path.is_file():
+        raise ConfigError(f"The task file {path} does not exist. Give its path from {Path.cwd()}, or in full.")
+    is_current = path.is_file() and code in (None, path.read_bytes())
+    shown, code = str(path) if is_current else f"<the run's copy of {path.name}>", code or path.read_bytes()
+    path = path.resolve()
+    module = ModuleType(f"unilab_task_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
+    vars(module).update(__file__=str(path), __source__=code)
+    sys.modules[module.__name__] = module  # dataclasses and type hints look the module up
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
+    try:
+        compiled = compile(code, shown, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise ConfigError(f"{shown}, line {error.lineno}, is not valid Python: {error.msg}.") from None
+    try:
+        exec(compiled, vars(module))  # not an import, which would leave __pycache__ in the user's folder
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"{shown} imports {error.name}. Install that, or put its folder on PYTHONPATH.") from error
+    if not hasattr(module, class_name):
+        tasks = [key for key, x in vars(module).items() if isinstance(x, type) and issubclass(x, TaskSettings)]
+        raise ConfigError(f"{shown} has no task {class_name!r}. {suggest(class_name, set(tasks) - {'Task'})}")
+    return TaskSource(_require_task(getattr(module, class_name), class_name), f"{path}:{class_name}", code)
+
+
+def _require_task(candidate: object, name: str) -> type[TaskSettings]:
+    if not (isinstance(candidate, type) and issubclass(candidate, TaskSettings)):
+        raise ConfigError(f"The task {name!r} is {candidate!r}. It must be a subclass of unilab.Task.")
+    return as_dataclass(candidate)

@@ -1,0 +1,133 @@
+"""The settings of a task: how its class declares them, and how a subclass or a constructor changes them."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar, dataclass_transform
+
+from unilab.common.python_state import copy_containers, python_state
+from unilab.config.env import Count, Positive, Randomize
+from unilab.config.validation import Settings, converted, merged, plain, reject_unknown, type_hint, validated
+from unilab.errors import ConfigError
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field,))
+@dataclasses.dataclass(init=False, kw_only=True)
+class TaskSettings:
+    """The base of `unilab.Task`, with the settings that every task has."""
+
+    sim_dt: Positive | None = None
+    """Seconds per physics step. None keeps the model's."""
+    decimation: Count = 1
+    """Physics steps per action."""
+    max_episode_seconds: Positive = 20.0
+    reward_weights: dict[str, float] = dataclasses.field(default_factory=dict)
+    """A factor for each reward term; 1 for a term that is not listed."""
+    randomize: list[Randomize] = dataclasses.field(default_factory=list)
+
+    def __init_subclass__(cls) -> None:
+        for base in cls.__bases__:
+            if issubclass(base, TaskSettings):
+                as_dataclass(base)
+        annotations = dict(inspect.get_annotations(cls))
+        for name, value in list(vars(cls).items()):
+            # A bare `decimation = 4` is not a field, so the inherited default would silently win.
+            if name in cls.__dataclass_fields__ and name not in annotations:
+                annotations[name] = type_hint(cls, name)
+            if name in annotations and type(value).__hash__ is None and "ClassVar" not in str(annotations[name]):
+                setattr(cls, name, dataclasses.field(default_factory=functools.partial(copy.deepcopy, value)))
+        cls.__annotations__ = annotations
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        task = super().__new__(as_dataclass(cls))
+        vars(task).update(_over_defaults(cls, {}))  # so that a subclass's own __init__ need not call ours
+        return task
+
+    def __init__(self, **settings: Any) -> None:
+        vars(self).update(_over_defaults(type(self), settings))
+
+
+T = TypeVar("T", bound=TaskSettings)
+
+
+def as_dataclass(cls: type[T]) -> type[T]:
+    """Decorate a class that its author left bare, and make its constructor check. This waits for its first use."""
+    if "__dataclass_fields__" not in vars(cls):
+        dataclasses.dataclass(kw_only=True)(cls)
+    if (init := vars(cls).get("__init__")) and init.__code__.co_filename == "<string>":  # the decorator's own
+        cls.__init__ = _checking(init)  # type: ignore[method-assign]
+    return cls
+
+
+def _checking(init: Callable[..., None]) -> Callable[..., None]:
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def checked(task: TaskSettings, *args: object, **kwargs: object) -> None:
+        reject_unknown(kwargs, list(signature.parameters)[1:], "task.")
+        given = dict(list(signature.bind_partial(task, *args, **kwargs).arguments.items())[1:])
+        given |= _over_defaults(type(task), {name: given[name] for name in setting_names(type(task)) if name in given})
+        init(task, **{name: value for name, value in given.items() if name in signature.parameters})
+
+    return checked
+
+
+def setting_names(cls: type[TaskSettings]) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls) if field.init]
+
+
+def class_defaults(lineage: Sequence[type]) -> Settings:
+    """The defaults of a class, given its `__mro__`. Each subclass's are merged over those of its bases."""
+    defaults: Settings = {}
+    for base in reversed(lineage):
+        for field in dataclasses.fields(base) if "__dataclass_fields__" in vars(base) else ():
+            value = field.default_factory() if callable(field.default_factory) else field.default
+            if field.init and field.name in inspect.get_annotations(base) and value is not dataclasses.MISSING:
+                defaults = merged(defaults, {field.name: value})
+    return defaults
+
+
+def _over_defaults(cls: type[TaskSettings], given: Mapping[str, Any]) -> Settings:
+    """All settings that have a value. A default is checked if it replaces a base's, and else taken as it is."""
+    defaults, declared = class_defaults(cls.__mro__), [x for base in cls.__mro__ for x in inspect.get_annotations(base)]
+    values = merged(defaults, given)
+    usual = {name: python_state(x) for name, x in defaults.items() if not isinstance(x, dict)}  # its order counts too
+    changed = [name for name in given if python_state(values[name]) != usual.get(name)]
+    replaced = [name for name, value in defaults.items() if declared.count(name) > 1 and value is not None]
+    return defaults | converted(cls, {name: values[name] for name in (*changed, *replaced)}, "task.")
+
+
+def create_task(template: type[T] | T, options: Mapping[str, Any], exactly: bool = False) -> T:
+    """A new task, from a class or from an object, which stays as it is. With `exactly`, a dict is not merged."""
+    cls = template if isinstance(template, type) else type(template)
+    if isinstance(template, type):
+        accepted = inspect.signature(as_dataclass(cls).__init__).parameters
+        values = {name: x for name, x in _over_defaults(cls, options).items() if name in options}
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        try:
+            task = cls(**{name: x for name, x in values.items() if takes_any or name in accepted})
+        except TypeError as error:
+            validated(cls, {}, "task.", given_elsewhere=options)
+            raise ConfigError(f"Cannot make a {cls.__name__} from its settings: {error}.") from error
+        vars(task).update({name: x for name, x in values.items() if not takes_any and name not in accepted})
+    else:
+        task = copy_task(template)
+        values = merged({name: getattr(task, name, None) for name in options}, options)
+        values = {name: x for name, x in values.items() if x is not getattr(task, name, values)}
+        vars(task).update(converted(cls, values, "task."))
+    if exactly:
+        vars(task).update(converted(cls, {name: x for name, x in options.items() if isinstance(x, dict)}, "task."))
+    return task
+
+
+def copy_task(task: T) -> T:
+    """It shares no list or dict with `task`."""
+    twin = copy.copy(task)
+    vars(twin).update(copy_containers(vars(task)))
+    return twin
+
+
+def plain_settings(task: TaskSettings) -> Settings:
+    return {name: plain(getattr(task, name), f"task.{name}") for name in setting_names(type(task))}

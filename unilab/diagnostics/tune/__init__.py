@@ -1,0 +1,1 @@
+"""`unilab tune`: a faster variant of a model that behaves like it."""

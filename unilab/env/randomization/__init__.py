@@ -1,0 +1,1 @@
+"""Domain randomisation: a value of a model field for each env."""

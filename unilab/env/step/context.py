@@ -1,0 +1,77 @@
+"""`StepContext`: what stands behind a task's `Sim`, and is shared by the parts of a step."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from unilab.backends.base import Backend
+from unilab.common.torch_internals import write_count
+from unilab.env.sim import Sim
+from unilab.env.step.random_numbers import RandomNumbers
+from unilab.env.step.state_store import Lifetime, StateStore
+from unilab.env.step.touches import Touches
+from unilab.env.task import Task
+from unilab.errors import ConfigError, TaskError
+
+T = TypeVar("T")
+
+
+class StepContext:
+    """
+    Attributes:
+        may_branch: Reading a tensor's value costs no wait and spoils no graph, so work that no env needs is skipped.
+        views: What `sim` has handed out for reading, by name.
+        written: The state fields that `sim.write` has set since the last refresh.
+        reward_weights: The weights of the terms that were asked for so far, each of shape ().
+    """
+
+    def __init__(self, task: Task, backend: Backend, dt: float, seed: int, may_branch: bool) -> None:
+        self.task, self.backend, self.may_branch = task, backend, may_branch
+        self.store = store = StateStore(backend.num_envs, backend.device)
+        self.random = RandomNumbers(seed, backend.device)
+        self.touches = Touches(backend, store)
+        self.episode_step = store.allocate("env/episode_step", Lifetime.EPISODE, dtype=torch.int64)
+        self.total_steps = store.allocate("env/total_steps", Lifetime.CURRICULUM, dtype=torch.int64, per_env=False)
+        self.views: dict[str, Tensor] = {}
+        self.written: set[str] = set()
+        self.reward_weights: dict[str, Tensor] = {}
+        self._write_counts: dict[str, int] = {}
+        self.sim = Sim(self, dt)
+
+    def call(self, phase: str, method: Callable[..., T], *args: object) -> T:
+        """Run `method(sim, *args)` on its own stretch of the random numbers, and catch a write to a read-only view."""
+        self.random.enter(phase)
+        try:
+            result = method(self.sim, *args)
+        finally:
+            self.random.enter(None)
+        self.check_views(phase)
+        return result
+
+    def view(self, name: str, source: Callable[[], Tensor]) -> Tensor:
+        """A read-only view of `source()`, which is called only the first time."""
+        if name not in self.views:
+            with torch.inference_mode(False):  # a tensor made in that mode counts no writes
+                self.views[name] = view = source().data  # it shares the memory, but counts only the reader's writes
+            self._write_counts[name] = write_count(view)
+        return self.views[name]
+
+    def check_views(self, phase: str | None = None) -> None:
+        for name, view in self.views.items():
+            if write_count(view) != self._write_counts[name]:
+                self._write_counts[name] = write_count(view)
+                where = f"in the task's {phase}()" if phase else "between steps"
+                message = (
+                    f"sim.{name} was changed in place {where}, but it is read-only. "
+                    "Clone it first, or change the state with sim.write(name, values, mask)."
+                )
+                raise TaskError(phase, message) if phase else ConfigError(message)
+
+    def reward_weight(self, term: str) -> Tensor:
+        if term not in self.reward_weights:
+            initial = self.task.reward_weights.get(term, 1.0)
+            weight = self.store.allocate(f"weight/{term}", Lifetime.CURRICULUM, per_env=False, initial=initial)
+            self.reward_weights[term] = weight
+        return self.reward_weights[term]

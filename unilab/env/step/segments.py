@@ -1,0 +1,217 @@
+"""The torch segments of one step, between the backend's calls. `Stepper.advance` gives their order.
+
+A segment takes no arguments and returns nothing: it reads and writes tensors whose addresses never change, so that it
+can be replayed from a graph.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from unilab.backends.base import MAX_STATE
+from unilab.common.torch_internals import is_view
+from unilab.config.env import EnvCfg
+from unilab.config.task_settings import class_defaults
+from unilab.config.validation import reject_unknown
+from unilab.env.faults.latch import Latch
+from unilab.env.faults.recorder import Recorder
+from unilab.env.sim import Sim, describe
+from unilab.env.step.context import StepContext
+from unilab.env.step.observations import Observations
+from unilab.env.step.running_means import RunningMeans, stack_as_float
+from unilab.env.step.state_store import Lifetime
+from unilab.env.step.term_checks import check_same_names, check_terms
+from unilab.errors import TaskError
+
+
+class Segments:
+    """The segments, and the tensors that pass between them.
+
+    Attributes:
+        action: The caller's action, copied here before `act`.
+        ctrl: What `act` or `control` leaves for physics.
+        ended: The envs that `score` ended, and `restart` starts again.
+        head_start: The steps that are taken off this episode's time limit.
+        strict: A bad action reaches the backend untouched, for it to raise.
+        applied_weights: The task's `reward_weights`, as they were when they were last taken in.
+        results: What `step` returns besides observations, by name.
+    """
+
+    def __init__(self, context: StepContext, cfg: EnvCfg, recorder: Recorder, strict: bool) -> None:
+        assert cfg.max_episode_seconds is not None
+        task, sim, store = context.task, context.sim, context.store
+        self._context, self._task, self._sim, self._recorder, self.strict = context, task, sim, recorder, strict
+        self.max_steps = max(1, math.ceil(min(cfg.max_episode_seconds / sim.dt, 2**60) - 1e-6))
+        self.latch = Latch(context, cfg)
+        self.observations = Observations(context, self.latch, cfg.obs_history)
+        self.step_means = RunningMeans(store, "env/step_means")
+        self.episode_means = RunningMeans(store, "env/episode_means")
+        self.results: dict[str, Tensor] = {}
+        self.applied_weights = dict(task.reward_weights)
+
+        self.action = store.allocate("env/action", Lifetime.ENV, (task.num_actions,))
+        self.ctrl = store.allocate("env/ctrl", Lifetime.ENV, (sim.model.nu,))
+        self.ended = store.allocate("env/ended", Lifetime.ENV, dtype=torch.bool)
+        self.head_start = store.allocate("env/head_start", Lifetime.EPISODE, dtype=torch.int64)
+        self._return = store.allocate("env/return", Lifetime.EPISODE)
+        self._target: Tensor | None = None
+        self._episode_step, self._total_steps = context.episode_step, context.total_steps
+
+        self._delays = cfg.action_delay if isinstance(cfg.action_delay, tuple) else (cfg.action_delay,) * 2
+        self._delay = store.allocate("env/delay", Lifetime.ENV, dtype=torch.int64)  # `restart` draws it
+        queue = max(2, self._delays[1] + 1), task.num_actions
+        self._actions = store.allocate("env/actions", Lifetime.EPISODE, queue)  # newest first
+        sim.action = context.view("action", lambda: self._actions[:, 0])
+        sim.last_action = context.view("last_action", lambda: self._actions[:, 1])
+
+        self._action_columns = self.latch.columns("action", task.num_actions)
+        self._ctrl_columns = self.latch.columns("ctrl", sim.model.nu)
+        self._action_and_ctrl_columns = torch.cat([self._action_columns, self._ctrl_columns])
+        self._reward_names: list[str] = []
+        self._zeros: dict[torch.dtype, Tensor] = {}
+        self._divergence_reward = sim.tensor(cfg.divergence_reward)
+
+    def act(self) -> None:
+        """Queue the action, and have the task turn the one that is due into a control or a target."""
+        action = self.action if self.strict else self.action.nan_to_num(0.0, 0.0, 0.0)
+        self._actions.copy_(torch.cat([action[:, None], self._actions[:, :-1]], dim=1))
+        if self._delays[1]:
+            action = self._actions.gather(1, self._delay[:, None, None].expand(-1, 1, action.shape[1])).squeeze(1)
+        result = self._context.call("act", self._task.act, action)
+        if hasattr(self._task, "control"):
+            self._set_target(result)
+            self.latch.screen(self.action, self._action_columns)
+        else:
+            self._set_ctrl(result, "act")
+            self.latch.screen(torch.cat([self.action, self.ctrl], dim=1), self._action_and_ctrl_columns)
+        self._context.touches.clear()
+
+    def _set_target(self, result: Tensor) -> None:
+        if self._target is None:
+            check_terms({"result": result}, "act", self._sim.num_envs, scalar=False)
+            self._target = self._context.store.allocate("env/target", Lifetime.ENV, result.shape[1:])
+        self._target.copy_(result)
+
+    def control(self) -> None:
+        assert self._target is not None
+        self._set_ctrl(self._context.call("control", self._task.control, self._target.clone()), "control")
+        self.latch.screen(self.ctrl, self._ctrl_columns)
+
+    def _set_ctrl(self, ctrl: Tensor, method: str) -> None:
+        if not isinstance(ctrl, Tensor) or ctrl.shape != self.ctrl.shape:
+            problem = f"must return a control of shape {tuple(self.ctrl.shape)}, not {describe(ctrl)}"
+            raise TaskError(method, f"The task's {method}() {problem}.", wrong_shape=True)
+        self.ctrl.copy_(ctrl)  # the backend puts zeros for what is not finite
+
+    def score(self) -> None:
+        """Judge the state that physics left, and decide which episodes end."""
+        context, sim, task, latch = self._context, self._sim, self._task, self.latch
+        self._episode_step += 1
+        self._total_steps += 1
+        context.written.clear()
+        diverged = context.backend.diverged
+
+        context.call("measure", task.measure)
+        reasons = self._terms("terminations")
+        reward, rewards = self._reward(diverged)
+        metrics = self._terms("metrics")
+        terminated = torch.stack([diverged, latch.faulty, *reasons.values()]).any(dim=0)
+        out_of_time = self._episode_step + self.head_start >= self.max_steps
+        context.call("advance", task.advance, terminated, out_of_time & ~terminated)
+
+        written = None
+        if context.written & {"qpos", "qvel"} and not self._surely_in_range():  # the backend has not seen these values
+            written = torch.cat([sim.qpos, sim.qvel], dim=1)
+            diverged = diverged | ~(written.abs().amax(dim=1) < MAX_STATE)
+        self.observations.record_final(diverged)
+        self._recorder.freeze(faulty := diverged | latch.faulty, written)
+
+        # Each result is computed straight into its buffer, which saves a kernel.
+        results = self.results or self._allocate_results(metrics)
+        check_same_names(metrics, self._metric_names, "metrics")
+        results["diverged"].copy_(diverged)
+        terminated = torch.logical_or(terminated, faulty, out=results["terminated"])
+        ended = torch.logical_or(terminated, out_of_time, out=self.ended)
+        truncated = torch.logical_xor(ended, terminated, out=results["truncated"])
+        self._return += torch.where(diverged, self._divergence_reward, reward, out=results["reward"])
+        latch.count(ended, diverged)
+
+        sound = ~diverged
+        totals = {"episode_return": self._return, "episode_length": self._episode_step}
+        episode = {name: torch.mul(total, ended, out=results[name]) for name, total in totals.items()}
+        figures = {}
+        for name, value in metrics.items():
+            figure = figures[f"metric/{name}"] = results[f"metric/{name}"]
+            torch.where(sound, value.to(figure.dtype), self._zeros[figure.dtype], out=figure)
+        outcomes = {name: x for name, x in figures.items() if x.dtype == torch.bool}
+        outcomes |= {f"termination/{name}": x.bool() & sound for name, x in reasons.items()}
+        self.episode_means.add(episode | {"termination/time_limit": truncated} | outcomes, ended)
+        self.step_means.add(rewards | {name: x for name, x in figures.items() if name not in outcomes}, sound)
+
+    def _surely_in_range(self) -> bool:
+        """On the host, a test of the whole batch is several times faster than one for each env."""
+        state = self._sim.qpos, self._sim.qvel
+        return self._context.may_branch and all(float(x.abs().max()) < MAX_STATE for x in state if x.numel())
+
+    def _allocate_results(self, metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self._metric_names = list(metrics)
+        types = {"reward": torch.float32, **dict.fromkeys(("terminated", "truncated", "diverged"), torch.bool)}
+        types |= {"episode_return": torch.float32, "episode_length": torch.int64}
+        for name, dtype in (types | {f"metric/{name}": x.dtype for name, x in metrics.items()}).items():
+            self.results[name] = self._context.store.allocate(f"env/result/{name}", Lifetime.ENV, dtype=dtype)
+            self._zeros[dtype] = self.results[name].new_zeros(())  # a Python number in `where` would cost a kernel
+        return self.results
+
+    def _terms(self, method: str) -> dict[str, Tensor]:
+        terms = check_terms(self._context.call(method, getattr(self._task, method)), method, self._sim.num_envs)
+        # `advance` may write to a state that a term is a view of.
+        return {name: term.clone() if is_view(term) and method != "rewards" else term for name, term in terms.items()}
+
+    def _reward(self, diverged: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The finite sum, and the weighted terms under their names in the logs."""
+        terms = self._terms("rewards")
+        if not self._reward_names:
+            if not terms:
+                raise TaskError("rewards", "The task's rewards() returned no terms. Return at least one.")
+            self._reward_names = list(terms)
+            self._require_known_weights()
+            self._reward_columns = self.latch.columns("reward", dict.fromkeys(terms, 1))
+        check_same_names(terms, self._reward_names, "rewards")
+        weights = torch.stack([self._context.reward_weight(name) for name in terms])
+        weighted = (stack_as_float(list(terms.values())) * weights[:, None]).masked_fill_(diverged, 0.0)
+        if self.latch.screen(weighted.T, self._reward_columns):
+            weighted.nan_to_num_(0.0, 0.0, 0.0)
+        named = {f"reward/{name}": row for name, row in zip(terms, weighted.unbind(), strict=True)}
+        return weighted.sum(dim=0).nan_to_num_(), named
+
+    def follow_reward_weights(self) -> None:
+        """Apply the task's weights that differ from those applied, and leave those that a curriculum may have moved."""
+        if (weights := self._task.reward_weights) != self.applied_weights:
+            self._require_known_weights()
+            for name, weight in self._context.reward_weights.items():
+                if weights.get(name, 1.0) != self.applied_weights.get(name, 1.0):
+                    weight.fill_(weights.get(name, 1.0))
+            self.applied_weights = dict(weights)
+
+    def _require_known_weights(self) -> None:
+        """A subclass may drop one of its base's terms, and still inherits that term's weight."""
+        inherited = class_defaults(type(self._task).__mro__[1:]).get("reward_weights", {})
+        own = [name for name, weight in self._task.reward_weights.items() if weight != inherited.get(name)]
+        reject_unknown([*own, *self._context.reward_weights], self._reward_names, "task.reward_weights.")
+
+    def restart(self) -> None:
+        """Start new episodes in the `ended` envs, which the backend has put in the model's initial state."""
+        masks = {1: self.ended}
+        for buffer in self._context.store.episodic:
+            if buffer.ndim not in masks:
+                masks[buffer.ndim] = self.ended.view(-1, *[1] * (buffer.ndim - 1))
+            buffer.masked_fill_(masks[buffer.ndim], 0)
+        if self._delays[1]:
+            delay = self._context.call("delay", Sim.randint, self._delays[0], self._delays[1] + 1, self._sim.num_envs)
+            torch.where(self.ended, delay, self._delay, out=self._delay)
+        self._context.call("reset", self._task.reset, self.ended.clone())
+
+    def observe(self) -> None:
+        self.observations.record_latest(self.ended)

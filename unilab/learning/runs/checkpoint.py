@@ -1,0 +1,139 @@
+"""A checkpoint: all that is needed to load or resume a run, in one file. docs/training.md gives its format."""
+
+import dataclasses
+import json
+import math
+import os
+import pickle
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any, NotRequired, TypedDict
+
+import mujoco
+import torch
+from torch import Tensor
+
+from unilab.common.files import require_version
+from unilab.config.validation import Settings
+from unilab.env.layout import PlainLayout
+from unilab.env.saved_state import EnvState
+from unilab.env.scene import load_model
+from unilab.errors import ConfigError
+from unilab.learning.runs.migrations import from_version_1
+
+RUN_VERSION = 1
+CHECKPOINT_VERSION = 2
+
+RunPath = str | os.PathLike[str]
+"""A run folder, a checkpoint, or what `unilab.train` returned."""
+History = list[dict[str, float]]
+
+
+class RunRecord(TypedDict):
+    """With the layout, it is also run.json."""
+
+    id: str
+    versions: dict[str, str]
+    needs_build: bool
+    """The task's `build` sets attributes, so the stored model cannot stand in for it."""
+    to_load: NotRequired[str | None]
+    """What another process must do first, if the run cannot hold its task's code."""
+    stopped_by: NotRequired[str | None]
+    """Why training ended here. None if it went on."""
+
+
+class RankState(TypedDict):
+    env: EnvState
+    learner: dict[str, Any]
+    generators: dict[str, Tensor]
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    iteration: int
+    env_steps: int
+    config: Settings
+    """Every setting, resolved. Under "inferred" are those that the task filled in, with what they were before."""
+    layout: PlainLayout
+    run: RunRecord
+    files: dict[str, bytes]
+    """The model and, for a task from a file, task.py."""
+    history: History
+    learner: dict[str, Any]
+    ranks: list[RankState]
+    path: Path = Path()
+
+    def write(self, file: IO[bytes]) -> None:
+        columns = columns_of(self.history)
+        rows = [[row.get(name, math.nan) for name in columns] for row in self.history]
+        contents = {name: value for name, value in vars(self).items() if name != "path"}
+        contents["history"] = {"columns": columns, "rows": torch.tensor(rows, dtype=torch.float64)}
+        contents["files"] = {name: torch.frombuffer(bytearray(x), dtype=torch.uint8) for name, x in self.files.items()}
+        torch.save({"version": CHECKPOINT_VERSION, **contents}, file)
+
+    def model(self) -> mujoco.MjModel:
+        try:
+            return load_model(self.files.__getitem__, self.run["versions"]["mujoco"])
+        except (OSError, EOFError, KeyError, ValueError, zlib.error) as error:
+            raise ConfigError(f"Cannot read the run's model for {self.path}: {error}. Restore it from a copy.") from None
+
+
+def columns_of(history: History) -> list[str]:
+    return list({name: None for row in history for name in row})
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By iteration, oldest first."""
+    names = [re.fullmatch(r"checkpoint_(\d+)\.pt", path.name) for path in folder.iterdir()]
+    return dict(sorted((int(name[1]), folder / name[0]) for name in names if name))
+
+
+def id_of_run(folder: Path) -> str | None:
+    """None if its run.json is missing or damaged."""
+    try:
+        record = json.loads((folder / "run.json").read_bytes())
+    except (OSError, ValueError):
+        return None
+    require_version(folder / "run.json", record, RUN_VERSION)
+    return str(record.get("id"))
+
+
+def open_checkpoint(run: RunPath) -> Checkpoint:
+    """The checkpoint at that path, or the latest in that folder."""
+    if not isinstance(run, str | os.PathLike):
+        raise ConfigError(f"A run is a path, or what unilab.train returned, and not {run!r}.")
+    path, advice = Path(run).expanduser(), "Name a folder that `unilab train` made, or a checkpoint."
+    if not path.exists():
+        raise ConfigError(f"{path} does not exist. {advice}")
+    if not path.is_dir():
+        return _read(path)
+    own_id, saved = id_of_run(path), checkpoints_in(path)
+    if not saved:
+        raise ConfigError(f"{path} has no checkpoint. {advice}")
+    checkpoint = _read(saved[max(saved)])
+    if own_id not in (None, checkpoint.run["id"]):
+        raise ConfigError(f"{checkpoint.path} is from another run than {path}. Move it out, or name that file itself.")
+    return checkpoint
+
+
+def _read(path: Path) -> Checkpoint:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch does not look at the checksums
+                raise zipfile.BadZipFile
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+    except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError, zipfile.BadZipFile):
+        raise ConfigError(f"{path} is damaged or is not a checkpoint. Name another of the run's checkpoints.") from None
+    require_version(path, contents, CHECKPOINT_VERSION)
+    try:
+        if contents.pop("version") == 1:
+            return Checkpoint(**from_version_1(contents, path.parent), path=path)
+        columns, rows = contents["history"]["columns"], contents["history"]["rows"].tolist()
+        history = [{name: x for name, x in zip(columns, row, strict=True) if not math.isnan(x)} for row in rows]
+        history = [row | {name: int(row[name]) for name in ("iteration", "env_steps")} for row in history]
+        files = {name: x.numpy().tobytes() for name, x in contents["files"].items()}
+        return Checkpoint(**contents | {"history": history, "files": files}, path=path)
+    except (LookupError, TypeError, AttributeError):
+        raise ConfigError(f"{path} is not a checkpoint of unilab's. Name one that `unilab train` wrote.") from None

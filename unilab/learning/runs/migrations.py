@@ -1,0 +1,104 @@
+"""Brings a checkpoint of any released version up to the current one, in memory. The file stays as it is."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unilab.config.validation import Settings
+from unilab.errors import ConfigError
+from unilab.learning.networks.models import MIN_SCALE
+
+
+def from_version_1(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Its layout, model and code were in the run's folder. PPO's state was rsl_rl's, as SAC's still is."""
+    config, learner, ranks = checkpoint["config"], checkpoint["learner"], checkpoint["ranks"]
+    try:
+        record = json.loads((folder / "run.json").read_bytes())
+        files = {x: (folder / x).read_bytes() for x in ("model.mjb.gz", "model.mjz", "task.py") if (folder / x).exists()}
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"A checkpoint of version 1 needs the rest of its run, and {folder} is damaged or is not that run: {error}. "
+            "Put the checkpoint back, or restore the run from a copy."
+        ) from None
+    if config["algo"]["name"] != "sac":
+        learner = ppo_state_from_rsl_rl(learner)
+        ranks = [rank | {"learner": {role: _memory(x) for role, x in rank["learner"].items()}} for rank in ranks]
+    terms, env = record["observations"], config["env"]
+    layout = {
+        "observations": terms,
+        "history": dict.fromkeys(terms, 1) | {"policy": env["obs_history"]},
+        "shapes": {group: [sum(widths.values())] for group, widths in terms.items()} | record["shapes"],
+        "num_actions": record["num_actions"],
+        "dt": env["sim_dt"] * env["decimation"],  # run.json has that of the latest resume
+    }
+    weights = {"reward_weights": config["task"]["reward_weights"]}
+    return checkpoint | {
+        "layout": layout,
+        "run": {key: record[key] for key in ("id", "versions", "needs_build")},
+        "files": files,
+        "history": [],
+        "learner": learner,
+        "ranks": [rank | {"env": rank["env"] | weights} for rank in ranks],
+    }
+
+
+def probably_inferred(config: Settings) -> Settings:
+    """Version 1 did not record what was inferred. These are what `velocity` may have derived from other settings."""
+    keys = ("sim_dt", "decimation", "height", "gait_seconds", "swing_height")
+    return dict.fromkeys(keys) if config["task"].keys() >= {"robot", "pose", *keys} else {}
+
+
+def history_from_events(folder: Path, iteration: int, env_steps: int) -> list[dict[str, float]]:
+    """Version 1 kept its figures in TensorBoard's files alone."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    logging.getLogger("tensorboard").setLevel(logging.ERROR)  # it warns of the events that each resume replaced
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    rows: dict[int, dict[str, float]] = {}
+    for tag in events.Tags()["scalars"]:
+        for point in events.Scalars(tag):
+            rows.setdefault(point.step, {"env_steps": point.step})[tag] = point.value
+    kept = [row for step, row in sorted(rows.items()) if step <= env_steps]
+    return [{"iteration": number} | row for number, row in enumerate(kept, iteration - len(kept) + 1)]
+
+
+def ppo_state_from_rsl_rl(saved: dict[str, Any]) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    parameters: dict[str, Tensor] = {}  # in the order in which the optimiser numbers them
+    for role in ("actor", "critic"):
+        weights = state[f"{role}_state_dict"] = _network(saved[f"{role}_state_dict"])
+        parameters |= {f"{role}.{name}": x for name, x in weights.items() if not name.startswith("normalizers.")}
+    old = saved["optimizer_state_dict"]
+    optimizer = {"learning_rate": torch.tensor(old["param_groups"][0]["lr"])}
+    for index, (name, x) in enumerate(parameters.items()):
+        untrained = {"exp_avg": torch.zeros_like(x), "exp_avg_sq": torch.zeros_like(x), "step": torch.zeros(())}
+        optimizer |= {f"{name}.{key}": value for key, value in old["state"].get(index, untrained).items()}
+    return state | {"optimizer_state_dict": optimizer}
+
+
+def _network(saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    images: dict[str, int] = {}
+    weights = {}
+    for key, value in saved.items():
+        part, _, name = key.partition(".")
+        if part == "obs_normalizer":
+            name, value = ("scale", value + MIN_SCALE) if name == "_std" else (name.lstrip("_"), value)
+            weights[f"normalizers.0.{name}"] = value.squeeze(0)
+        elif part == "distribution":
+            weights["log_std"] = value
+        elif part == "cnns":
+            group, layer, kind = name.rsplit(".", 2)
+            weights[f"network.cnns.{images.setdefault(group, len(images))}.{layer}.{kind}"] = value
+        else:
+            weights["network." + re.sub(r"^rnn\.rnn\.(.*)_l0$", r"rnn.\1", key)] = value
+    return weights
+
+
+def _memory(saved: Tensor | tuple[Tensor, ...] | None) -> tuple[Tensor, ...]:
+    """It had a leading axis for the layer, and was None before the first step."""
+    return () if saved is None else tuple(x[0] for x in ([saved] if isinstance(saved, Tensor) else saved))

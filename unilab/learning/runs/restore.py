@@ -1,0 +1,113 @@
+"""From a checkpoint back to its env and, for a resume, to all that its next iteration depends on."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from torch import Tensor
+
+from unilab.common.torch_internals import tree_map_only
+from unilab.config.env import EnvCfg
+from unilab.config.training import TrainCfg
+from unilab.config.validation import plain
+from unilab.env.layout import PlainLayout, groups_seen_by, to_plain
+from unilab.env.saved_state import load_curriculum, load_state, save_state
+from unilab.env.torch_env import TorchEnv, stepper_of
+from unilab.errors import ConfigError
+from unilab.learning.runs.checkpoint import Checkpoint, RankState
+from unilab.learning.runs.saved_settings import SavedTask
+
+if TYPE_CHECKING:
+    from unilab.learning.algos.learner import Learner
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# A change in any of these makes other episodes, which a saved state cannot continue.
+_OF_THE_EPISODES = ("backend", "num_envs", "seed", "sim_dt", "decimation", "randomize", "action_delay")
+
+
+def restore_env(checkpoint: Checkpoint, saved: SavedTask, cfg: EnvCfg, roles: Sequence[str]) -> TorchEnv:
+    """An env that the networks in `roles` fit, on the stored model unless a changed setting might shape the scene."""
+    rebuild = checkpoint.run["needs_build"] or saved.changes_scene
+    env = TorchEnv(saved.task, cfg, model=None if rebuild else checkpoint.model())
+    scene = stepper_of(env).scene
+    scene.spec = scene.spec or checkpoint.files.get("model.mjz")
+    for role in roles:
+        trained, now = _as_seen_by(role, checkpoint.layout), _as_seen_by(role, to_plain(env.layout))
+        if trained != now:
+            raise ConfigError(
+                f"The {role} in {checkpoint.path} was trained with {trained}, but this env has {now}. "
+                "Undo the settings or edits that change them, or start a new run."
+            )
+    if not math.isclose(env.dt, dt := checkpoint.layout["dt"]):
+        log.warning("This policy was trained to act every %g s, and now acts every %g s.", dt, env.dt)
+    return env
+
+
+def _as_seen_by(role: str, layout: PlainLayout) -> str:
+    groups = groups_seen_by(role, layout["shapes"])
+    terms = [f"{group} observations {layout['observations'][group]} of shape {layout['shapes'][group]}" for group in groups]
+    return f"{', '.join(terms)} and {layout['num_actions']} actions"
+
+
+def continue_curriculum(checkpoint: Checkpoint, env: TorchEnv, rank: int = 0) -> None:
+    """Start new episodes at the stage that training had reached."""
+    if names := load_curriculum(stepper_of(env), checkpoint.ranks[rank % len(checkpoint.ranks)]["env"]):
+        steps = f"sim.total_steps={int(env.sim.total_steps)}"
+        stage = ", ".join([steps, *(name for name in names if name != "env/total_steps")])
+        log.info("Any curriculum carries on from the checkpoint's stage: %s.", stage)
+
+
+def rank_state(learner: "Learner") -> RankState:
+    env = save_state(stepper_of(learner.env))
+    return on_host(RankState(env=env, learner=learner.own_state(), generators=generator_states(learner.env.device)))
+
+
+def generator_states(device: torch.device) -> dict[str, Tensor]:
+    """Of torch's global generators: the CPU's, and that of `device`, which need not be the current GPU."""
+    own = {} if device.type == "cpu" else {device.type: torch.get_device_module(device).get_rng_state(device)}
+    return {"cpu": torch.get_rng_state(), **own}
+
+
+def set_generator_states(states: dict[str, Tensor], device: torch.device) -> None:
+    torch.set_rng_state(states["cpu"])
+    if device.type != "cpu":
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
+
+
+def on_host(state: T) -> T:
+    copy: T = tree_map_only(Tensor, Tensor.cpu, state)
+    return copy
+
+
+def resume(checkpoint: Checkpoint, saved: SavedTask, cfg: TrainCfg, learner: "Learner") -> None:
+    """Load the checkpoint, and then apply the settings that differ from those that it was saved under."""
+    env, ranks, settings = learner.env, learner.ranks, plain(learner.env.cfg, "env")
+    own = checkpoint.ranks[ranks.rank % len(checkpoint.ranks)]
+    changes = [f"env.{key}" for key in _OF_THE_EPISODES if settings[key] != checkpoint.config["env"][key]]
+    changes += saved.changes
+    changes += ["the number of ranks"] if len(checkpoint.ranks) != ranks.size else []
+    changes += ["the kind of device"] if own["generators"].keys() != {"cpu", env.device.type} else []
+    afresh = f" The learner is restored, but episodes start afresh, as {', '.join(changes)} changed." if changes else ""
+    log.info("Resuming %s from iteration %d.%s", cfg.resume, checkpoint.iteration, afresh)
+    try:
+        learner.load(checkpoint.learner, own["learner"], same_episodes=not changes)
+        if changes:
+            continue_curriculum(checkpoint, env, ranks.rank)
+            stepper_of(env).stagger_time_limits()
+        else:
+            load_state(stepper_of(env), own["env"])
+            set_generator_states(own["generators"], env.device)
+    except (RuntimeError, KeyError, ValueError) as error:
+        raise misfit(checkpoint, error) from None
+    if cfg.algo.learning_rate != checkpoint.config["algo"]["learning_rate"]:
+        learner.set_learning_rate(cfg.algo.learning_rate)
+
+
+def misfit(checkpoint: Checkpoint, error: Exception) -> ConfigError:
+    cause = " ".join(str(error).split())[:200]
+    return ConfigError(f"{checkpoint.path} does not fit its task ({cause}). Undo any edits, or name another checkpoint.")

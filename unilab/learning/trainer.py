@@ -1,0 +1,224 @@
+"""`Trainer`: one rank's env and learner and, on the first rank, the run's folder, logs and clips."""
+
+import contextlib
+import dataclasses
+import logging
+import platform
+import statistics
+import time
+import uuid
+from collections.abc import Iterator
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import cast
+
+import mujoco
+import torch
+
+import unilab
+from unilab.config.inferred import inferred_settings
+from unilab.config.task_settings import plain_settings
+from unilab.config.validation import plain
+from unilab.env.layout import to_plain
+from unilab.env.step.random_numbers import rank_seed
+from unilab.env.task import Task
+from unilab.env.torch_env import TorchEnv, stepper_of
+from unilab.errors import ConfigError
+from unilab.learning.algos.registry import load_actor, make_learner
+from unilab.learning.plan import Plan
+from unilab.learning.policy import Policy
+from unilab.learning.ranks import Ranks
+from unilab.learning.runs import restore, task_code
+from unilab.learning.runs.checkpoint import Checkpoint, History, RunRecord, checkpoints_in, id_of_run, open_checkpoint
+from unilab.learning.runs.folder import RunFolder, require_unused
+from unilab.learning.runs.logs import Logs, require_wandb
+from unilab.learning.runs.migrations import history_from_events
+from unilab.viewing.video import Clips, Painter
+
+log = logging.getLogger(__name__)
+
+_PER_EPISODE = {"episode_return": "episode/return", "episode_length": "episode/length"}
+_PACKAGES = ("torch", "numpy", "mujoco-warp", "warp-lang", "rsl-rl-lib")
+
+
+class Trainer:
+    """What it opens is closed by `stack`. `started` is when the run began, by `time.monotonic`."""
+
+    def __init__(self, plan: Plan, ranks: Ranks, stack: contextlib.ExitStack, started: float) -> None:
+        self.cfg, self.ranks, self.started, self._plan, self._stack = plan.cfg, ranks, started, plan, stack
+        self.iteration = self.env_steps = 0
+        self.history: History = []
+        self._folder: RunFolder | None = None
+        self._logs: Logs | None = None
+        self._clips: Clips | None = None
+        self._run_id, cfg, leads = uuid.uuid4().hex, plan.cfg, ranks.rank == 0
+        with ranks.together():
+            parent = self._open_parent(plan.resumes[0], plan.resumes[1].changes_scene) if plan.resumes else None
+            if leads and not self._folder:
+                require_unused(cfg.run_dir)
+            if cfg.wandb:
+                require_wandb()
+            painter = Painter() if cfg.video_interval and leads else None
+            self._build(parent)
+        if parent is None and ranks.size > 1:
+            self.learner.share_weights()
+        self._seconds_before = self.history[-1].get("seconds", 0.0) if self.history else 0.0
+
+        is_new, self._run_id = ranks.share((self._folder is None, self._run_id))[0]
+        task_code.remember(self._run_id, plan.source)
+        with ranks.together():
+            if leads and is_new:
+                self._folder = stack.enter_context(contextlib.closing(RunFolder.create(cfg.run_dir, cfg.task_name)))
+        self._find_folder()
+        if is_new:
+            self.save("iterations" if self.iteration == cfg.iterations else None)  # it can be resumed from the start
+        with ranks.together():
+            if self._folder:
+                logs = Logs(self._folder, self.history, self.env_steps, self._config, self._run_id)
+                self._logs = stack.enter_context(contextlib.closing(logs))
+            if painter:
+                self._clips = Clips(self.env, painter, cfg.video_seconds)
+                self.learner.on_step = self._clips.after_step
+        envs = f"{self.env.num_envs} envs" + (f" on each of {ranks.size} ranks," if ranks.size > 1 else "")
+        where = f"{self.env.cfg.backend} ({self.env.device}), in {self.run_dir}"
+        log.info("Training %s with %s: %s on %s", cfg.task_name, cfg.algo.name, envs, where)
+        if plan.source.to_load and leads:
+            log.warning("To load %s in another process, note that %s", self.run_dir, plan.source.to_load)
+
+    def _open_parent(self, path: Path, changes_scene: bool) -> Checkpoint:
+        """Read what is resumed, and decide whether to carry on in its folder."""
+        cfg, parent, folder = self.cfg, open_checkpoint(path), path.parent
+        self.iteration, self.env_steps = parent.iteration, parent.env_steps
+        self.history = parent.history or history_from_events(folder, parent.iteration, parent.env_steps)
+        if cfg.run_dir and Path(cfg.run_dir).expanduser().resolve() == folder.resolve():
+            cfg.run_dir = None
+
+        def is_latest() -> bool:
+            return [path] == list(checkpoints_in(folder).values())[-1:]
+
+        # Carrying on in place would otherwise overwrite later checkpoints, or leave a copy of another model there.
+        was_named = Path(str(cfg.resume)).expanduser() != path
+        is_at_home = was_named or (id_of_run(folder) == parent.run["id"] and is_latest())
+        if self.ranks.rank == 0 and is_at_home and not (cfg.run_dir or changes_scene):
+            self._folder = self._stack.enter_context(contextlib.closing(RunFolder(folder)))
+            self._run_id = parent.run["id"]
+            if not is_latest():
+                raise ConfigError(f"Another process has just trained {folder} further. Run this again.")
+        return parent
+
+    def _build(self, parent: Checkpoint | None) -> None:
+        cfg, saved = self.cfg, self._plan.resumes and self._plan.resumes[1]
+        settings = dataclasses.replace(cfg.env, device=self.ranks.own_device(cfg.env.device))
+        if parent and saved:
+            self.env = restore.restore_env(parent, saved, settings, ["actor", "critic"])
+        else:
+            self.env = TorchEnv(cast(Task, cfg.task), settings)
+        env = self._stack.enter_context(self.env)
+        inferred = inferred_settings(env.task) | (saved.inferred if saved else {})
+        resolved = {"task_class": self._plan.source.name, "task": plain_settings(env.task), "env": env.cfg}
+        self._config = plain(vars(cfg) | resolved | {"inferred": inferred}, "the config")
+
+        self._other_generators = restore.generator_states(env.device)
+        self._stack.callback(self._swap_generators)
+        torch.manual_seed(rank_seed(cfg.env.seed, stream=2 + self.iteration))
+        self.learner = make_learner(env, cfg.algo, self.ranks)
+        if parent and saved:
+            restore.resume(parent, saved, cfg, self.learner)
+        else:
+            stepper_of(env).stagger_time_limits()
+
+    @contextlib.contextmanager
+    def with_the_callers_generators(self) -> Iterator[None]:
+        """The learner draws from torch's global generators. Its draws and the caller's must not shift each other."""
+        self._swap_generators()
+        try:
+            yield
+        finally:
+            self._swap_generators()
+
+    def _swap_generators(self) -> None:
+        states, self._other_generators = self._other_generators, restore.generator_states(self.env.device)
+        restore.set_generator_states(states, self.env.device)
+
+    def _find_folder(self) -> None:
+        self.run_dir = self.ranks.share(self._folder.path if self._folder else Path())[0]
+        if not self.cfg.env.dump_dir:
+            stepper_of(self.env).recorder.folder = self.run_dir / "dumps"
+
+    def iterate(self) -> None:
+        cfg, before = self.cfg, time.monotonic()
+        if self._clips and cfg.video_interval and self.iteration % cfg.video_interval == 0:
+            self._clips.start(Path("videos", f"iteration_{self.iteration:06d}.mp4"))
+        report = self.learner.iterate(self.iteration + 1)
+        scalars, now = self._env_scalars(report.env_stats) | report.scalars, time.monotonic()
+        steps = self.env.num_envs * cfg.algo.steps_per_env * self.ranks.size
+        self.iteration, self.env_steps = self.iteration + 1, self.env_steps + steps
+        row = {"iteration": self.iteration, "env_steps": self.env_steps}
+        row_of_times = {
+            "seconds": self._seconds_before + now - self.started,
+            "speed/steps_per_second": steps / (now - before),
+        }
+        self.history.append(row | row_of_times | {name: float(value) for name, value in scalars.items()})
+
+    def _env_scalars(self, own_stats: dict[str, float]) -> dict[str, float]:
+        """The env's statistics for this iteration, over all ranks."""
+        stats, per_episode = self.ranks.share(own_stats), stepper_of(self.env).segments.episode_means.names
+        episodes = [own.pop("episodes") for own in stats]
+        scalars: dict[str, float] = {}
+        for name in stats[0]:
+            values = [own[name] for own in stats]
+            if name not in per_episode:
+                scalars |= {name: statistics.fmean(values)} if "/" in name else {f"faults/{name}": sum(values)}
+            elif any(episodes):
+                scalars[_PER_EPISODE.get(name, name)] = statistics.fmean(values, episodes)
+        return scalars
+
+    def write_logs(self) -> None:
+        if self._logs:
+            self._logs.add_latest()
+        if self._clips and self._folder:
+            self._clips.write(self._folder.path, only_if_full=True)
+
+    def policy(self) -> Policy:
+        weights = self.learner.shared_state()["actor_state_dict"]
+        return Policy(load_actor(self.env.layout, self.cfg.algo, weights, self.env.device), self.iteration)
+
+    def save(self, stopped_by: str | None) -> None:
+        with self.ranks.together():
+            self.env.check()  # no checkpoint is written past a latched fault
+            own = restore.rank_state(self.learner)
+        states, scene, source = self.ranks.gather(own), stepper_of(self.env).scene, self._plan.source
+        with self.ranks.together():
+            if self._folder:
+                needs = {"needs_build": scene.task_depends_on_build, "to_load": source.to_load}
+                checkpoint = Checkpoint(
+                    self.iteration,
+                    self.env_steps,
+                    self._config | {"run_dir": str(self._folder.path)},
+                    to_plain(self.env.layout),
+                    cast(RunRecord, {"id": self._run_id, "stopped_by": stopped_by, **needs, "versions": _versions()}),
+                    scene.files | ({"task.py": source.code} if source.code else {}),
+                    self.history,
+                    restore.on_host(self.learner.shared_state()),
+                    states,
+                )
+                self._folder.save(checkpoint, self.cfg.keep_checkpoints)
+        self._find_folder()
+
+    def finish(self) -> None:
+        with self.ranks.together():
+            if self._logs:
+                self._logs.draw_curves()
+            if self._clips and self._folder:
+                self._clips.write(self._folder.path)
+        self._find_folder()
+
+
+def _versions() -> dict[str, str]:
+    installed = {name: package.version for name in _PACKAGES for package in distributions(name=name)}
+    return {
+        "python": platform.python_version(),
+        "unilab": unilab.__version__,
+        "mujoco": mujoco.__version__,
+        **installed,
+    }
