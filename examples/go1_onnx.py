@@ -1,9 +1,10 @@
-"""Drives a legged robot in plain MuJoCo from an exported `velocity` policy, with neither unilab nor torch.
+"""Runs any exported `velocity` policy in stock MuJoCo, from the file's metadata alone: no unilab, and no torch.
 
 unilab train task=go1 run_dir=runs/go1 && unilab export runs/go1
 python examples/go1_onnx.py runs/go1/policy.onnx [scene.xml]
 """
 
+import collections
 import json
 import sys
 
@@ -12,42 +13,124 @@ import mujoco_menagerie
 import numpy as np
 import onnxruntime
 
+EPISODES = 30
+
 policy = onnxruntime.InferenceSession(sys.argv[1])
 meta = {key: json.loads(text) for key, text in policy.get_modelmeta().custom_metadata_map.items()}
-task, period = meta["task_settings"], meta["control_period"]
-pose, scale, clip = np.array(meta["default_pose"]), np.array(meta["action_scale"]), meta["action_clip"]
+terms = {term["name"]: term for term in meta["observations"]["obs"]}
+if "fall" not in meta.get("task", {}) or not all(term["formula"] for term in terms.values()):
+    sys.exit("This needs a `velocity` policy with that task's own observations, exported by a recent unilab.")
+task, settings, period = meta["task"], meta["task_settings"], meta["control_period"]
 
-# The stock model, with its own time step, solver and collisions. Only the servos' gains come from the file.
-scene = sys.argv[2] if sys.argv[2:] else str(mujoco_menagerie.get("unitree_go1").xml("scene"))
-model = mujoco.MjModel.from_xml_path(scene)
-data, base = mujoco.MjData(model), model.body(task["base"]).id
-servos = [model.actuator(name).id for name in meta["actuator_names"]]
-joints = [model.joint(name).id for name in meta["action_names"]]
-model.actuator_gainprm[servos, 0] = meta["kp"]
-model.actuator_biasprm[servos, 1:3] = -np.c_[meta["kp"], meta["kd"]]
+# The stock model, with its own time step, solver and collisions.
+scene = sys.argv[2] if sys.argv[2:] else settings["robot"] or sys.exit("Name the robot's scene.xml after the policy.")
+if scene.startswith("menagerie:"):
+    scene = mujoco_menagerie.get(scene.removeprefix("menagerie:").partition("/")[0]).xml("scene")
+spec = mujoco.MjSpec.from_file(str(scene))
+for kind, elements in {"body": spec.bodies, "joint": spec.joints}.items():
+    for index, element in enumerate(elements):
+        element.name = element.name or f"{kind}{index}"  # as unilab names them
+if not spec.worldbody.geoms:
+    spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], contype=-1, conaffinity=-1)
+frame = terms["gyro"]["frame"]  # it need not be the base's own: it is level when the robot stands
+if not spec.body(frame["body"]).joints:
+    spec.body(frame["body"]).add_freejoint(name=task["root_joint"])
+imu = spec.body(frame["body"]).add_site(name="policy_imu", pos=frame["pos"], quat=frame["quat"])
+imu.alt.type = mujoco.mjtOrientation.mjORIENTATION_QUAT
 
-rng, errors, falls = np.random.default_rng(0), [], 0
-for _ in range(30):
-    mujoco.mj_resetDataKeyframe(model, data, model.key("home").id)
-    command = rng.uniform(*np.transpose([task["forward_speed"], task["sideways_speed"], task["yaw_rate"]]))
-    action = np.zeros(len(joints))
-    for step in range(round(task["command_seconds"] / period)):
-        mujoco.mj_kinematics(model, data)
-        to_world = data.xmat[base].reshape(3, 3)
-        errors.append(np.linalg.norm((data.qvel[:3] @ to_world)[:2] - command[:2]))
-        clock = 2 * np.pi * step * period / task["gait_seconds"]
-        terms = {
-            "gyro": data.qvel[3:6],
-            "up": to_world[2],
-            "joint_positions": data.qpos[model.jnt_qposadr[joints]] - pose,
-            "joint_velocities": data.qvel[model.jnt_dofadr[joints]],
-            "last_action": action,
-            "command": command,
-            "clock": [np.sin(clock), np.cos(clock)],
-        }
-        obs = np.concatenate([terms[term["name"]] for term in meta["observations"]["obs"]], dtype=np.float32)
-        action = policy.run(["actions"], {"obs": obs[None]})[0][0].clip(-clip, clip)
-        data.ctrl[servos] = pose + scale * action
-        mujoco.mj_step(model, data, round(period / model.opt.timestep))
-    falls += to_world[2, 2] < 0.5
-print(f"tracking error {np.mean(errors):.3f} m/s; {falls} of 30 episodes fell")
+# Whatever drives the stock joints, motors or servos, gives way to the PD loops that the policy was trained with.
+# On a real robot, these are the gains and the limits to send to its drives.
+servos = {key: meta[key] + meta["held"][key] for key in meta["held"]}
+for element in (*spec.keys, *spec.sensors):
+    spec.delete(element)
+for stock in spec.actuators:
+    stock.gainprm[:], stock.biasprm[:] = 0, 0
+for i, joint in enumerate(servos["action_names"]):
+    servo = spec.add_actuator(trntype=mujoco.mjtTrn.mjTRN_JOINT, target=joint, gear=[1, 0, 0, 0, 0, 0])
+    servo.set_to_position(kp=servos["kp"][i], kv=servos["kd"][i], timeconst=servos["time_constant"][i])
+    servo.ctrllimited, servo.ctrlrange = bool(servos["ctrl_range"][i]), servos["ctrl_range"][i] or [0, 0]
+    servo.forcelimited, servo.forcerange = bool(servos["force_range"][i]), servos["force_range"][i] or [0, 0]
+    servo.delay, servo.nsample = servos["delay"][i], int(np.ceil(servos["delay"][i] / spec.option.timestep))
+    servo.armature, servo.damping[:] = 0, 0
+model = spec.compile()
+data, site = mujoco.MjData(model), model.site("policy_imu").id
+ours = np.arange(model.nactuator)[-len(servos["kp"]) :]
+targets = data.ctrl[-len(ours) :]
+model.geom_group = (model.body_weldid[model.geom_bodyid] == 0) & (model.geom_contype | model.geom_conaffinity != 0)
+
+
+def ground_height(xy):
+    distance = mujoco.mj_ray(model, data, [*xy, 100], [0, 0, -1], np.arange(6, dtype=np.uint8) == 1, True, -1, None)
+    return 100 - distance if distance >= 0 else -settings["void_depth"]
+
+
+def start():
+    mujoco.mj_resetData(model, data)
+    for joint, qpos in task["standing_qpos"].items():
+        data.joint(joint).qpos = qpos
+    mujoco.mj_kinematics(model, data)
+    data.joint(task["root_joint"]).qpos[2] += ground_height(data.site_xpos[site, :2]) + 0.005
+    for servo, angle in zip(ours, servos["default_pose"], strict=True):  # MuJoCo would start these at zero
+        if model.actuator_actnum[servo]:
+            data.act[model.actuator_actadr[servo]] = angle
+        if samples := model.actuator_history[servo, 0]:
+            mujoco.mj_initCtrlHistory(model, data, servo, None, np.full(samples, angle))
+    targets[:] = servos["default_pose"]
+
+
+def sense():
+    """The frame's position, its axes as columns, and its angular and linear velocity along those."""
+    for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_comVel):
+        stage(model, data)
+    mujoco.mj_objectVelocity(model, data, mujoco.mjtObj.mjOBJ_SITE, site, velocity := np.zeros(6), True)
+    return data.site_xpos[site], data.site_xmat[site].reshape(3, 3), velocity[:3], velocity[3:]
+
+
+def observe(step, action, command):
+    position, axes, gyro, _ = sense()
+    phase = 2 * np.pi * step * period / terms["clock"]["period"]
+    joints = [data.joint(name) for name in terms["joint_positions"]["joints"]]
+    values = {
+        "gyro": gyro,
+        "up": axes[2],  # minus the projected gravity
+        "joint_positions": np.array([joint.qpos[0] for joint in joints]) - terms["joint_positions"]["offset"],
+        "joint_velocities": [joint.qvel[0] for joint in joints],
+        "last_action": action,
+        "command": command,
+        "clock": [np.sin(phase), np.cos(phase)],
+    }
+    if scan := terms.get("height_scan"):
+        cos, sin = axes[:2, 0] / np.linalg.norm(axes[:2, 0])
+        points = position[:2] + np.array(scan["points"]) @ [[cos, sin], [-sin, cos]]
+        values["height_scan"] = position[2] - np.array([ground_height(xy) for xy in points]) - scan["offset"]
+    return np.concatenate([values[name] for name in terms], dtype=np.float32)
+
+
+def episode(command):
+    """Its error in each step, and whether it fell."""
+    start()
+    action, errors = np.zeros(len(meta["action_names"])), []
+    frames = collections.deque([observe(0, action, command)] * meta["obs_history"], meta["obs_history"])
+    waiting = collections.deque([action] * round(np.mean(meta["action_delay"])))
+    memory = {x.name: np.zeros((1, x.shape[1]), np.float32) for x in policy.get_inputs()[1:]}
+    for step in range(1, round(min(settings["command_seconds"], settings["max_episode_seconds"]) / period) + 1):
+        output, *carried = policy.run(None, {"obs": np.concatenate(frames)[None], **memory})
+        action, memory = (
+            output[0].clip(-meta["action_clip"], meta["action_clip"]),
+            dict(zip(memory, carried, strict=True)),
+        )
+        waiting.append(action)
+        targets[: len(action)] = meta["default_pose"] + waiting.popleft() * meta["action_scale"]
+        mujoco.mj_step(model, data, round((step * period - data.time) / model.opt.timestep))
+        frames.append(observe(step, action, command))
+        position, axes, _, velocity = sense()
+        errors.append(np.linalg.norm(velocity[:2] - command[:2]))
+        too_low = position[2] - ground_height(position[:2]) < task["fall"]["min_height"]
+        if too_low or axes[2, 2] < np.cos(task["fall"]["max_tilt"]) or data.warning.number.any():
+            return errors, True
+    return errors, False
+
+
+low, high = np.transpose([settings["forward_speed"], settings["sideways_speed"], settings["yaw_rate"]])
+errors, falls = zip(*map(episode, np.random.default_rng(0).uniform(low, high, (EPISODES, 3))), strict=True)
+print(f"tracking error {np.concatenate(errors).mean():.3f} m/s; {sum(falls)} of {EPISODES} episodes fell")

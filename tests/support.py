@@ -131,6 +131,14 @@ def tiny_run(task="cartpole", task_options=None, env=None, algo=None, **settings
     return unilab.train(task, task_options, env=env, algo=algo, **{"iterations": 2, **settings})
 
 
+def seeded(examples):
+    """Settings for a property-based test: the same examples in every run, and no files."""
+    import hypothesis
+
+    quiet = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+    return hypothesis.settings(max_examples=examples, derandomize=True, **quiet)
+
+
 def presets():
     return Presets().names("task")
 

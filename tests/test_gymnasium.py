@@ -35,3 +35,14 @@ def test_with_torch_arrays_a_step_makes_no_host_read(warp_cpu):
     with host_reads() as reads:
         steps = [env.step(torch.zeros(4, 1)) for _ in range(17)]
     assert reads == [] and steps[-1][-1]["_final_obs"].any() and not steps[0][-1]["_final_obs"].any()
+
+
+def test_a_list_of_seeds_repeats_and_a_closed_env_does_not_reset():
+    envs = unilab.gymnasium.VectorEnv(unilab.make("cartpole", num_envs=4, backend="cpu"))
+    first, other, again = (envs.reset(seed=[1, 2, 3, last])[0].tolist() for last in (4, 5, 4))
+    assert first == again != other
+    with pytest.raises(unilab.ConfigError, match="3 entries for 4 envs"):
+        envs.reset(seed=[1, 2, 3])
+    envs.close()
+    with pytest.raises(unilab.ConfigError, match="closed"):
+        envs.reset()

@@ -41,7 +41,8 @@ def test_its_sac_gets_the_final_observations():
 
 def test_assigning_episode_lengths_moves_the_time_limits():
     env = unilab.rsl_rl.VecEnv(build(Counter()))
-    env.episode_length_buf = torch.tensor([0, 4, 3, 0])
+    env.episode_length_buf = torch.tensor([0, 4, 0, 0])
+    env.episode_length_buf[2] = 3
     obs, _, dones, extras = env.step(constant(env))
     assert dones.tolist() == extras["time_outs"].tolist() == [0, 1, 0, 0] and env.max_episode_length == 5
     assert env.episode_length_buf.tolist() == [1, 0, 4, 1] and obs["policy"].flatten().tolist() == [1, 0, 1, 1]

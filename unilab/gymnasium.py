@@ -13,6 +13,7 @@ from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
 from unilab.common.torch_internals import tree_map
+from unilab.config.resolver import env_cfg
 from unilab.env.layout import groups_seen_by
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
@@ -39,8 +40,15 @@ class VectorEnv(gymnasium.vector.VectorEnv):
         self.observation_space = batch_space(self.single_observation_space, env.num_envs)
         self.action_space = batch_space(self.single_action_space, env.num_envs)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        """`options={"reset_mask": mask}` resets some envs."""
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """`options={"reset_mask": mask}` resets some envs. A list of seeds seeds the one generator of all envs."""
+        if isinstance(seed, list | tuple | np.ndarray):
+            if len(seed) != self.num_envs:
+                raise ConfigError(
+                    f"seed={seed} has {len(seed)} entries for {self.num_envs} envs. Give one each, or an int."
+                )
+            seeds = [env_cfg({"seed": x}, "").seed for x in seed if x is not None]
+            seed = int(np.random.SeedSequence(seeds).generate_state(1)[0]) if seeds else None
         mask = (options or {}).get("reset_mask")
         obs, _ = self.env.reset(seed, None if mask is None else torch.as_tensor(mask))
         super().reset(seed=seed)

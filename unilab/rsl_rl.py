@@ -3,9 +3,11 @@
 from typing import Any, Self
 
 import rsl_rl.env
+import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from unilab.common.torch_internals import write_count
 from unilab.env.torch_env import TorchEnv, stepper_of
 
 __all__ = ["VecEnv"]
@@ -22,6 +24,9 @@ class VecEnv(rsl_rl.env.VecEnv):
         self.env, self.cfg, self.device, self.step_dt = env, env.cfg, env.device, env.dt
         self.num_envs, self.num_actions = env.num_envs, env.num_actions
         self.max_episode_length = self._stepper.segments.max_steps
+        with torch.inference_mode(False):
+            self._lengths = torch.zeros(env.num_envs, dtype=torch.int64, device=env.device)
+        self._count_steps()
 
     @property
     def unwrapped(self) -> Self:
@@ -29,27 +34,37 @@ class VecEnv(rsl_rl.env.VecEnv):
 
     @property
     def episode_length_buf(self) -> Tensor:
-        """The steps that count towards each time limit. Assigning to it moves the limits, and not the task's clock."""
-        return (self.env.sim.episode_step + self._stepper.segments.head_start).to(self.device)
+        """The steps that count towards each time limit. Changing it moves the limits, and not the task's clock."""
+        return self._lengths
 
     @episode_length_buf.setter
     def episode_length_buf(self, steps: Tensor) -> None:
-        self._stepper.segments.head_start.copy_(steps.to(self.env.sim.device) - self.env.sim.episode_step)
+        self._lengths.copy_(steps)
 
     def get_observations(self) -> TensorDict:
         return self._batch(self.env.get_observations())
 
     def reset(self) -> tuple[TensorDict, dict[str, Any]]:
-        return self._batch(self.env.reset()[0]), {}
+        obs, _ = self.env.reset()
+        self._count_steps()
+        return self._batch(obs), {}
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
+        if write_count(self._lengths) != self._own_writes:
+            self._stepper.segments.head_start.copy_(self._lengths.to(self.env.sim.device) - self.env.sim.episode_step)
         obs, reward, terminated, truncated, info = self.env.step(actions)
+        self._count_steps()
         log = {f"metric/{name}": value.float().mean() for name, value in info["metrics"].items()}
         extras = {"time_outs": truncated, "final_obs": self._batch(info["final_obs"]), "log": log}
         return self._batch(obs), reward, (terminated | truncated).long(), extras
 
     def close(self) -> None:
         self.env.close()
+
+    def _count_steps(self) -> None:
+        self._own_writes = write_count(
+            self._lengths.copy_(self.env.sim.episode_step + self._stepper.segments.head_start)
+        )
 
     def _batch(self, obs: dict[str, Tensor]) -> TensorDict:
         return TensorDict(obs, batch_size=[self.num_envs])

@@ -12,7 +12,7 @@ task:
   pose: {.*hip_pitch.*: -0.25, .*knee.*: 0.5, .*ankle_pitch.*: -0.25}
   kp: {.*: 40, .*hip.*: 100, .*knee.*: 150, waist.*: 300}
   kd: {.*: 2, .*hip.*: 3, .*knee.*: 4, waist.*: 6}
-  action_scale: 0.3
+  action_scale: {.*: 0.3}
   reward_weights: {foot_lift: 4}
 
 tuned:

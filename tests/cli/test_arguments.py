@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import unilab
 from support import ROOT, cli, cli_error, python, training_config
+from unilab.cli.main import main
 from unilab.cli.progress import progress_display
 
 
@@ -102,6 +103,10 @@ def test_list_names_what_there_is(capsys):
     result = cli(capsys, "list")
     assert {"cartpole", "velocity", "go1"} <= set(result["tasks"])
     assert (result["backends"][:3], result["algos"]) == (["mjwarp", "mujoco", "cpu"], ["ppo", "ppo_recurrent", "sac"])
+
+
+def test_list_keeps_names_apart_from_their_summaries(capsys):
+    assert main(["list"]) == 0 and re.search(r"half_cheetah  +Gymnasium's", capsys.readouterr().out)
 
 
 def test_a_terminal_gets_one_live_line(monkeypatch):

@@ -111,3 +111,21 @@ def test_training_works_inside_a_hydra_program_of_ones_own():
     with initialize_config_dir(str(Path.cwd()), version_base="1.3"):
         assert unilab.train("cartpole", iterations=0, backend="cpu").iteration == 0
         assert compose("theirs").x == 1
+
+
+def test_interpolation_sees_the_command_line_and_tuned():
+    text = (
+        "defaults: [cartpole, {optional local: x}]\nrun_dir: n${env.num_envs}\nvideo_interval: ${tuned.cpu.iterations}"
+    )
+    cfg = with_preset(
+        text, "env.num_envs=4", "backend=cpu", "wandb=${x", "algo.hidden_dims=[8,8]", "algo.hidden_dims.0=4"
+    )
+    assert (cfg.run_dir, cfg.video_interval, cfg.wandb, cfg.algo.hidden_dims) == ("n4", 70, "${x", [4, 8])
+
+
+def test_a_preset_may_end_in_capitals_and_its_path_is_not_its_name():
+    Path("own/task").mkdir(parents=True)
+    Path("own/task/loud.YAML").write_text("{task_class: cartpole, iterations: 3}")
+    assert training_config(["task=loud"], "own").iterations == 3
+    with pytest.raises(unilab.ConfigError, match="give task=loud --config-dir"):
+        training_config(["task=own/task/loud.YAML"])

@@ -162,3 +162,41 @@ def test_a_new_time_step_needs_none_of_the_robots_files(capsys):
     Path("dog.xml").unlink()
     assert unilab.load(run, sim_dt=0.002, backend="cpu")[0].decimation == 10
     assert "dog.xml does not exist" in cli_error(capsys, "eval", run.dir, "task.kp=30")
+
+
+@pytest.mark.parametrize("cleared", ["sim_dt", "decimation"])
+def test_a_time_step_that_is_set_to_null_is_inferred_again(cleared):
+    run = tiny_run("velocity", {"sim_dt": 0.002}, iterations=0)
+    env, _ = unilab.load(run, {cleared: None}, backend="cpu")
+    assert (env.cfg.sim_dt, env.decimation) == {"sim_dt": (0.005, 4), "decimation": (0.002, 10)}[cleared]
+
+
+def test_a_pattern_leaves_a_presets_other_gains_alone():
+    assert training_config(["task=go1", "backend=cpu", "task.kp={.*calf.*:10}"]).task.kp == {".*": 40, ".*calf.*": 10}
+
+
+class Converts(Counter):
+    angle: float = 90.0
+
+    def __post_init__(self):
+        self.reward_weights["one"] = self.angle
+        self.angle /= 90
+        self.twice = 2 * self.angle
+
+
+@pytest.mark.parametrize("task", [Converts, Converts()], ids=["class", "object"])
+def test_post_init_runs_once_on_what_the_user_gave(task):
+    run = tiny_run(task, {"angle": 180})
+    envs = [unilab.make(task, {"angle": 180}, backend="cpu"), unilab.load(run)[0], unilab.load(run, {"angle": 45})[0]]
+    seen = [(env.task.angle, env.task.twice, env.task.reward_weights["one"]) for env in envs]
+    assert seen == [(2, 4, 180), (2, 4, 180), (0.5, 1, 45)] and run.history[0]["reward/one"] == 180
+
+
+def test_an_own_init_may_pass_its_settings_on():
+    class Own(Cartpole):
+        file: str = ""
+
+        def __init__(self, **settings):
+            super().__init__(**settings)
+
+    assert (Own(file=Path("a"), decimation=2).file, Own().decimation) == ("a", 4)

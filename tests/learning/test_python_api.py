@@ -209,11 +209,36 @@ def test_a_scripts_registered_task_loads_elsewhere_without_running_the_script():
     assert unilab.evaluate("run", 1)["mean_return"] == 6 and Path("ran").read_text() == "x"
 
 
-@pytest.mark.parametrize("change", ["for PAY in [4.0]: pass", "Mine.decimation = 1", "Mine.__annotations__.update()"])
-def test_a_script_that_changes_its_task_on_the_side_is_not_copied_in_part(change, monkeypatch, capsys):
+@pytest.mark.parametrize("change", ["for PAY in [4.0]: pass", "import os; PAY = float(os.environ.pop('PAY'))"])
+def test_a_scripts_constants_are_stored_as_they_were_in_training(change, monkeypatch):
+    monkeypatch.setenv("PAY", "4")
+    as_main(monkeypatch, f"{MINE}{change}\n{TRAIN % 'Mine'}PAY = 5.0", "script.py")
+    assert unilab.evaluate("run", 1)["mean_return"] == 8
+
+
+@pytest.mark.parametrize("change", ["PAY = torch.rand(())", "Mine.decimation = 1", "def pay(sim): return sim.time"])
+def test_a_script_whose_task_cannot_be_written_down_is_not_copied_in_part(change, monkeypatch, capsys):
     as_main(monkeypatch, f"{MINE}{change}\n{TRAIN % 'Mine'}", "script.py")
     as_in_a_new_process(monkeypatch)
-    assert "amid a script's other work" in cli_error(capsys, "eval", "run")
+    assert "values of a script's that cannot be stored" in cli_error(capsys, "eval", "run")
+
+
+def test_resuming_with_a_redefined_class_branches_and_takes_up_its_defaults(monkeypatch):
+    as_main(monkeypatch, MINE + TRAIN % "Mine")
+    edited = as_main(monkeypatch, MINE.replace("0.08", "0.04").replace('"pay"', '"wage"').replace("3.0", "7.0")).Mine
+    branch = unilab.train(edited, resume="run", iterations=2)
+    assert [unilab.evaluate(run, 1)["mean_return"] for run in ("run", branch)] == [6, 7]
+
+
+def test_a_run_of_a_shipped_task_takes_no_other(capsys):
+    assert "A run fixes its task" in cli_error(capsys, "eval", tiny_run().dir, "task=velocity")
+
+
+def test_the_result_leads_to_its_run_from_another_working_folder(monkeypatch):
+    run = unilab.train(env=unilab.EnvCfg(num_envs=4), backend="mujoco", algo={"hidden_dims": (8,)}, iterations=0)
+    monkeypatch.chdir("runs")
+    resumed = unilab.train(resume=run, env=unilab.EnvCfg(seed=3), algo={"hidden_dims": (8,)}, iterations=1)
+    assert [checkpoint(resumed, 1)["config"]["env"][x] for x in ("backend", "num_envs", "seed")] == ["mujoco", 4, 3]
 
 
 def test_a_class_from_a_module_beside_the_script_is_copied(monkeypatch):

@@ -37,6 +37,8 @@ class Capabilities:
     """Fields live in host memory, so the env may branch on them. If False, it never reads them and can use graphs."""
     cameras: bool = False
     """It has `camera` and `render`. Videos and the viewer need neither: they draw any backend's state."""
+    history: bool = False
+    """`field` and `write` take "history" too, so that a delayed servo can start an episode at rest."""
 
 
 class Backend(ABC):

@@ -40,7 +40,7 @@ def read_settings(words: Sequence[str]) -> tuple[str | None, Settings]:
         else:
             path = {"algo": "algo.name", "backend": "env.backend"}.get(key, key).split(".")
             settings = merged(settings, functools.reduce(lambda inner, x: {x: inner}, reversed(path), value))  # type: ignore[arg-type]
-    combined(settings)  # which reports a section that is no dict, and an env setting without its "env."
+            combined(settings)  # which reports a section that is no dict, and an env setting without its "env."
     return task, settings
 
 

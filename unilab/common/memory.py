@@ -1,5 +1,8 @@
 """Refuses a size that cannot fit, before anything is allocated."""
 
+import contextlib
+from pathlib import Path
+
 import psutil
 import torch
 
@@ -7,7 +10,12 @@ from unilab.errors import ConfigError
 
 
 def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # a container may have a limit, and else the file says "max"
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_bytes()) - psutil.Process().memory_info().rss)
+    return max(free, 0)
 
 
 def require_memory(
@@ -17,7 +25,7 @@ def require_memory(
     free = free_memory(device)
     if count * bytes_each > free:
         most = int(free // bytes_each)
-        ways = [f"{setting} to {most} or fewer"] * (most > 0 or not or_lower) + [or_lower] * bool(or_lower)
+        ways = filter(None, [f"{setting} to {most} or fewer" if most or not or_lower else "", or_lower])
         raise ConfigError(
             f"{setting}={count} needs about {count * bytes_each / 2**30:,.1f} GiB of memory on {device}, and "
             f"{free / 2**30:,.1f} GiB is free. Lower {', or lower '.join(ways)}."

@@ -27,7 +27,7 @@ def python_state(value: object) -> object:
 def copy_containers(value: T) -> T:
     """New lists, dicts and sets all the way down, around the same other objects."""
     item: Any = value
-    if type(item) is dict:
+    if isinstance(item, dict) and type(item).__init__ is dict.__init__:
         item = {key: copy_containers(x) for key, x in item.items()}
     elif type(item) in (list, set):
         item = type(item)(map(copy_containers, item))

@@ -10,7 +10,6 @@ __all__ = [
     "DisableTorchFunction",
     "OpOverload",
     "TorchDispatchMode",
-    "is_view",
     "tree_flatten_with_path",
     "tree_leaves",
     "tree_map",
@@ -22,7 +21,3 @@ __all__ = [
 def write_count(tensor: Tensor) -> int:
     """It grows with each change in place."""
     return tensor._version
-
-
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()

@@ -13,6 +13,9 @@ FROM_TASK = ("sim_dt", "decimation", "max_episode_seconds", "randomize")
 
 MAX_FRAMES = 1000
 """The longest observation history, action delay and flight record."""
+MAX_SUBSTEPS = 10_000
+MAX_MAGNITUDE = 1e9
+"""Of a weight or a range. Squared and summed, a larger one would overflow float32."""
 
 
 def _ordered(value: Any) -> Any:
@@ -56,9 +59,12 @@ class Checked:
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Range = Annotated[tuple[float, float], AfterValidator(_ordered)]
+Moderate = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE)]
+Substeps = Annotated[Count, Field(le=MAX_SUBSTEPS)]
+Range = Annotated[tuple[Moderate, Moderate], AfterValidator(_ordered)]
 Pattern = Annotated[str, AfterValidator(_regular_expression)]
 _Delay = Annotated[int, Field(ge=0, le=MAX_FRAMES)]
+_Room = Annotated[Count, Field(le=100_000)]
 _CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
 
 
@@ -84,13 +90,13 @@ class Randomize(Checked):
 class EnvCfg(Checked):
     """Every field has a default, and an unknown one is an error. docs/configuration.md describes them all."""
 
-    num_envs: Count = 256
+    num_envs: Annotated[Count, Field(le=2**40)] = 256
     seed: Annotated[int, Field(ge=0)] = 0
     backend: str = "auto"
     device: Annotated[str | None, BeforeValidator(_as_text)] = None
 
-    sim_dt: Positive | None = None
-    decimation: Count | None = None
+    sim_dt: Annotated[float, Field(ge=1e-12, le=100)] | None = None
+    decimation: Substeps | None = None
     max_episode_seconds: Positive | None = None
     randomize: list[Randomize] | None = None
 
@@ -99,15 +105,15 @@ class EnvCfg(Checked):
     mjwarp_validate_tensor_finite: StrictBool = False
     on_divergence: Literal["reset", "raise"] = "reset"
     max_divergence_rate: Annotated[float, Field(ge=0, le=1)] = 0.1
-    divergence_reward: float = 0.0
+    divergence_reward: Moderate = 0.0
     recorder_steps: Annotated[int, Field(ge=0, le=MAX_FRAMES)] = 16
     dump_dir: Annotated[str | None, BeforeValidator(_as_text)] = None
 
     graphs: Annotated[Literal["auto", "on", "off"], BeforeValidator(_on_or_off)] = "auto"
     compile: bool = False
     deterministic: bool = False
-    mjwarp_nconmax: Count | None = None
-    mjwarp_njmax: Count | None = None
+    mjwarp_nconmax: _Room | None = None
+    mjwarp_njmax: _Room | None = None
     num_threads: Annotated[int, Field(ge=1, le=4096)] | None = None
 
     obs_history: Annotated[int, Field(ge=1, le=MAX_FRAMES)] = 1

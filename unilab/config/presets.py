@@ -5,12 +5,14 @@ patterns in another order than the command line does.
 """
 
 import contextlib
+import glob
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+import pydantic_core
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -20,6 +22,8 @@ from unilab.errors import ConfigError, suggest
 
 # A wheel holds configs/ inside the package; a checkout, beside it.
 CONFIG_DIR = next(folder for root in Path(__file__).parents[1:3] if (folder := root / "configs").is_dir())
+
+_YAML = ".[yY][aA][mM][lL]"
 
 Hardware = Literal["cpu", "gpu"]
 
@@ -38,12 +42,13 @@ class Presets:
         self._folders = [CONFIG_DIR, *([_own_folder(Path(config_dir))] if config_dir else [])]
 
     def names(self, group: str) -> list[str]:
-        return [path.stem for folder in self._folders for path in sorted((folder / group).glob("*.yaml"))]
+        return [path.stem for folder in self._folders for path in sorted((folder / group).glob(f"*{_YAML}"))]
 
     def layers(self, group: str, name: str, included_by: tuple[Path, ...] = ()) -> list[Settings]:
         """A file and those in its `defaults`, in the order in which they apply. `- algo: sac` there is a layer too."""
         file = Path(group, f"{name.partition('@')[0].removesuffix('.yaml')}.yaml")
-        path = next((x for folder in self._folders if (x := folder / file.relative_to(file.root)).is_file()), None)
+        pattern = glob.escape(str(file.relative_to(file.root).with_suffix(""))) + _YAML
+        path = next((x for folder in self._folders for x in folder.glob(pattern)), None)
         if path is None or path in included_by:
             where = f" in the defaults of {included_by[-1]}" if included_by else ""
             problem = "A file cannot include itself." if path else suggest(name, self.names(group))
@@ -56,6 +61,8 @@ class Presets:
         converted(_OwnKeys, {key: settings[key] for key in _OwnKeys.__dataclass_fields__ if key in settings}, "")
         entries, layers = settings.pop("defaults", []), []
         for entry in entries if "_self_" in entries else [*entries, "_self_"]:
+            if isinstance(entry, dict) and all(key.startswith("optional ") and "algo" not in key for key in entry):
+                continue
             if isinstance(entry, dict):
                 layers.append({key.split()[-1].strip("/").partition("@")[0]: value for key, value in entry.items()})
             else:
@@ -79,25 +86,36 @@ class Presets:
         return next((by_class[path] for path in paths if path in by_class), None)
 
 
-def interpolated(settings: Settings) -> Settings:
-    """With each `${...}` replaced."""
+def interpolated(settings: Settings, final: Settings) -> Settings:
+    """With each `${key}` replaced by that key's `final` value, which the user may have set."""
     if "${" not in str(settings):
         return settings
     from hydra.core.utils import setup_globals
 
+    def as_yaml(value: Any, own: Any) -> Any:
+        """The user's text stays text."""
+        if isinstance(value, dict):
+            return {key: as_yaml(x, own.get(key) if isinstance(own, dict) else None) for key, x in value.items()}
+        value = pydantic_core.to_jsonable_python(value, fallback=str)
+        return value if value == own or "${" not in str(value) else own
+
+    def restricted(value: Any, like: Any) -> Any:
+        is_section = isinstance(like, dict) and isinstance(value, dict)
+        return {key: restricted(value.get(key, x), x) for key, x in like.items()} if is_section else value
+
     setup_globals()  # for ${now:...}
     with _naming_the_file("the preset"):
-        result: Any = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
-    return dict(result)
+        result = OmegaConf.to_container(OmegaConf.create(as_yaml(settings | final, settings)), resolve=True)
+    return dict(restricted(result, settings))
 
 
 def _own_folder(config_dir: Path) -> Path:
     if not config_dir.is_dir():
         raise ConfigError(f"--config-dir {config_dir} is not a folder. Name one that has a task/ folder in it.")
-    for path in config_dir.glob("task/*.yml"):
+    for path in config_dir.glob("task/*.[yY][mM][lL]"):
         raise ConfigError(f"unilab does not read {path}. Rename it to end in .yaml.")
-    for path in config_dir.glob("*/*.yaml"):
-        if (CONFIG_DIR / path.relative_to(config_dir)).exists():
+    for path in config_dir.glob(f"*/*{_YAML}"):
+        if (CONFIG_DIR / path.relative_to(config_dir).with_suffix(".yaml")).exists():
             raise ConfigError(f"{path} has the name of a shipped file, which would hide it. Rename it.")
     return config_dir.resolve()
 

@@ -10,6 +10,7 @@ For a saved run, the checkpoint's settings take the place of the first two.
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from unilab.backends.registry import check_backend_name, choose_backend
@@ -36,6 +37,10 @@ def combined(*layers: Mapping[str, Any]) -> Settings:
         layer = dict(given)
         if isinstance(layer.get("algo"), str):
             layer["algo"] = {"name": layer["algo"]}
+        if isinstance(env := layer.get("env"), EnvCfg):  # it cannot tell which of its defaults were meant
+            layer["env"] = {
+                key: x for key in EnvCfg.__dataclass_fields__ if (x := getattr(env, key)) != getattr(EnvCfg, key)
+            }
         layer |= converted(_Sections, {key: layer[key] for key in ("env", "algo", "task") if key in layer}, "")
         for key in layer.keys() & EnvCfg.__dataclass_fields__.keys() - {"backend"}:
             raise ConfigError(f"Unknown setting {key!r}. Did you mean 'env.{key}'?")
@@ -63,12 +68,17 @@ def resolve_training(
     defaults, *default_choices = presets.layers("", "train")
     choices = {group: name for choice in default_choices for group, name in choice.items()}
     task = str(choices["task"]) if task is None else task
+    if isinstance(task, str) and task.lower().endswith((".yaml", ".yml")):
+        name = Path(task).stem
+        raise ConfigError(
+            f"task={task} is a preset's file. Put it in DIR/task/, and give task={name} --config-dir DIR."
+        )
     is_preset = isinstance(task, str) and task in presets.names("task")
-    if isinstance(task, str) and not (is_preset or ":" in task or task.endswith(".py") or task in task_names()):
+    if isinstance(task, str) and not (is_preset or ":" in task or task.lower().endswith(".py") or task in task_names()):
         hint = suggest(task, {*presets.names("task"), *task_names()})
         raise ConfigError(f"Unknown task {task!r}. {hint} Your own is task=file.py:Class.")
     named = presets.layers("task", str(task)) if is_preset else []
-    own_class = interpolated({"name": presets.task_class(str(task))})["name"] if is_preset else task
+    own_class = interpolated({"task_class": presets.task_class(str(task))}, {})["task_class"] if is_preset else task
     source = find_task(chosen.get("task_class") or own_class)
     inherited = presets.name_for(source.task_class)
     files = [*(presets.layers("task", inherited) if inherited else []), *named]
@@ -84,9 +94,9 @@ def resolve_training(
         groups += (
             [{"env": x} for x in presets.layers("backend", backend)] if backend in presets.names("backend") else []
         )
-        settings = combined(
-            interpolated(combined(defaults, *groups, *_with_tuned(files, hardware, presets, algo))), given
-        )
+        tuned = combined(*({"tuned": file["tuned"]} for file in files if "tuned" in file))  # for ${tuned.cpu.KEY}
+        from_files = combined(defaults, *groups, *_with_tuned(files, hardware, presets, algo))
+        settings = combined(interpolated(from_files, combined(tuned, from_files, given)), given)
         settings["algo"]["name"] = combined(*groups)["algo"].get("name")  # a file of the user's may build on another
         return train_cfg(settings | names, create_task(source.template, settings["task"]))
 

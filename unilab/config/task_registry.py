@@ -48,7 +48,7 @@ def task_names() -> list[str]:
 def task_file(name: str) -> Path | None:
     """The file in `file.py:Class`, or None for any other kind of name."""
     path = name.rpartition(":")[0]
-    return Path(path).expanduser() if path.endswith(".py") else None
+    return Path(path).expanduser() if path.lower().endswith(".py") else None
 
 
 def find_task(task: TaskChoice, code: bytes | None = None) -> TaskSource:
@@ -57,7 +57,7 @@ def find_task(task: TaskChoice, code: bytes | None = None) -> TaskSource:
         return TaskSource(task if isinstance(task, TaskSettings) else _require_task(task, "given"))
     if path := task_file(task):
         return _import_task(path, task.rpartition(":")[2], code)
-    if task.endswith(".py"):
+    if task.lower().endswith(".py"):
         raise ConfigError(f"task={task} names no class. Write task={task}:ClassName.")
     if task in Presets().names("task"):
         return find_task(Presets().task_class(task))

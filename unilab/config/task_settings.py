@@ -1,15 +1,16 @@
 """The settings of a task: how its class declares them, and how a subclass or a constructor changes them."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeVar, dataclass_transform
 
 from unilab.common.python_state import copy_containers, python_state
-from unilab.config.env import Count, Positive, Randomize
-from unilab.config.validation import Settings, converted, merged, plain, reject_unknown, type_hint, validated
+from unilab.config.env import Count, Moderate, Positive, Randomize
+from unilab.config.validation import Settings, Whole, converted, merged, plain, reject_unknown, type_hint, validated
 from unilab.errors import ConfigError
 
 
@@ -49,6 +50,11 @@ class TaskSettings:
         vars(self).update(_over_defaults(type(self), settings))
 
 
+@dataclasses.dataclass
+class _OfEveryTask:
+    reward_weights: dict[str, Moderate]
+
+
 T = TypeVar("T", bound=TaskSettings)
 
 
@@ -66,12 +72,32 @@ def _checking(init: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(init)
     def checked(task: TaskSettings, *args: object, **kwargs: object) -> None:
-        reject_unknown(kwargs, list(signature.parameters)[1:], "task.")
-        given = dict(list(signature.bind_partial(task, *args, **kwargs).arguments.items())[1:])
-        given |= _over_defaults(type(task), {name: given[name] for name in setting_names(type(task)) if name in given})
-        init(task, **{name: value for name, value in given.items() if name in signature.parameters})
+        names = setting_names(type(task))  # with a subclass's, whose own __init__ may pass them on
+        reject_unknown(kwargs, [*list(signature.parameters)[1:], *names], "task.")
+        positional = list(signature.bind_partial(task, *args).arguments.items())[1:]
+        given = dict(positional) | kwargs
+        given |= _over_defaults(type(task), {name: given[name] for name in names if name in given})
+        vars(task).update({name: value for name, value in given.items() if name not in signature.parameters})
+        with _noting_post_init(task, {name: given[name] for name in names if name in given}):
+            init(task, **{name: value for name, value in given.items() if name in signature.parameters})
 
     return checked
+
+
+@contextlib.contextmanager
+def _noting_post_init(task: TaskSettings, given: Settings) -> Iterator[None]:
+    """A run stores a setting as it was before `__post_init__` changed it, since loading runs that again."""
+    before = copy_containers(given)
+    yield
+    after = {name: python_state(getattr(task, name)) for name in before}
+    if changes := {name: (x, after[name]) for name, x in before.items() if python_state(x) != after[name]}:
+        vars(task)["_before_post_init"] = changes
+
+
+def _as_given(task: TaskSettings) -> Settings:
+    values = {name: getattr(task, name) for name in setting_names(type(task)) if hasattr(task, name)}
+    changes = vars(task).get("_before_post_init", {})
+    return values | {name: x for name, (x, after) in changes.items() if python_state(values[name]) == after}
 
 
 def setting_names(cls: type[TaskSettings]) -> list[str]:
@@ -96,29 +122,35 @@ def _over_defaults(cls: type[TaskSettings], given: Mapping[str, Any]) -> Setting
     usual = {name: python_state(x) for name, x in defaults.items() if not isinstance(x, dict)}  # its order counts too
     changed = [name for name in given if python_state(values[name]) != usual.get(name)]
     replaced = [name for name, value in defaults.items() if declared.count(name) > 1 and value is not None]
-    return defaults | converted(cls, {name: values[name] for name in (*changed, *replaced)}, "task.")
+    values = defaults | converted(cls, {name: values[name] for name in (*changed, *replaced)}, "task.")
+    converted(_OfEveryTask, {"reward_weights": values["reward_weights"]}, "task.")  # whatever a subclass's hint allows
+    return values
 
 
 def create_task(template: type[T] | T, options: Mapping[str, Any], exactly: bool = False) -> T:
     """A new task, from a class or from an object, which stays as it is. With `exactly`, a dict is not merged."""
-    cls = template if isinstance(template, type) else type(template)
-    if isinstance(template, type):
-        accepted = inspect.signature(as_dataclass(cls).__init__).parameters
-        values = {name: x for name, x in _over_defaults(cls, options).items() if name in options}
-        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        try:
-            task = cls(**{name: x for name, x in values.items() if takes_any or name in accepted})
-        except TypeError as error:
-            validated(cls, {}, "task.", given_elsewhere=options)
-            raise ConfigError(f"Cannot make a {cls.__name__} from its settings: {error}.") from error
-        vars(task).update({name: x for name, x in values.items() if not takes_any and name not in accepted})
-    else:
-        task = copy_task(template)
-        values = merged({name: getattr(task, name, None) for name in options}, options)
-        values = {name: x for name, x in values.items() if x is not getattr(task, name, values)}
-        vars(task).update(converted(cls, values, "task."))
-    if exactly:
-        vars(task).update(converted(cls, {name: x for name, x in options.items() if isinstance(x, dict)}, "task."))
+    options = {name: Whole(x) if exactly and isinstance(x, dict) else x for name, x in options.items()}
+    if not isinstance(template, type):
+        task, old = copy_task(template), _as_given(template)
+        new = merged(old, options)
+        changed = [x for x in options if x not in old or python_state(new[x]) != python_state(old[x])]
+        values = converted(type(task), {name: new[name] for name in changed}, "task.")
+        vars(task).update(values)
+        if values and hasattr(task, "__post_init__"):
+            vars(task).update(given := copy_containers(old) | values)
+            with _noting_post_init(task, given):
+                task.__post_init__()
+        return task
+    accepted = inspect.signature(as_dataclass(template).__init__).parameters
+    values = {name: x for name, x in _over_defaults(template, options).items() if name in options}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    passed = {name: Whole(x) if type(x) is dict else x for name, x in values.items() if takes_any or name in accepted}
+    try:
+        task = template(**passed)
+    except TypeError as error:
+        validated(template, {}, "task.", given_elsewhere=options)
+        raise ConfigError(f"Cannot make a {template.__name__} from its settings: {error}.") from error
+    vars(task).update({name: value for name, value in values.items() if name not in passed})
     return task
 
 
@@ -130,4 +162,4 @@ def copy_task(task: T) -> T:
 
 
 def plain_settings(task: TaskSettings) -> Settings:
-    return {name: plain(getattr(task, name), f"task.{name}") for name in setting_names(type(task))}
+    return {name: plain(value, f"task.{name}") for name, value in _as_given(task).items()}

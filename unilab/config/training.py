@@ -15,9 +15,12 @@ from unilab.config.validation import validated
 from unilab.errors import ConfigError, suggest
 
 _Share = Annotated[float, Field(ge=0, le=1)]
-_Weight = Annotated[float, Field(ge=0)]
+_Weight = Annotated[float, Field(ge=0, le=1e6)]
+_Scale = Annotated[float, Field(ge=1e-12, le=1e6)]
+_Repeats = Annotated[Count, Field(le=10_000)]
+_Size = Annotated[Count, Field(le=2**40)]
 _Width = Annotated[int, Field(ge=1, le=16384)]
-_Layers = Annotated[list[_Width], Field(min_length=1)]
+_Layers = Annotated[list[_Width], Field(min_length=1, max_length=100)]
 
 FIXED_BY_WEIGHTS = (
     *("name", "hidden_dims", "cnn_channels", "activation", "normalize_observations", "init_std", "init_alpha"),
@@ -33,23 +36,23 @@ class AlgoCfg:
     cnn_channels: _Layers
     activation: Literal["elu", "relu", "tanh", "gelu", "swish"]
     normalize_observations: bool
-    steps_per_env: Count
-    learning_rate: Positive
+    steps_per_env: _Size
+    learning_rate: Annotated[float, Field(gt=0, le=10)]
     gamma: _Share
 
 
 @dataclass(kw_only=True)
 class PpoCfg(AlgoCfg):
-    init_std: Positive
-    epochs: Count
+    init_std: _Scale
+    epochs: _Repeats
     minibatches: Count
-    desired_kl: Positive | None
-    reward_scale: Positive
+    desired_kl: _Scale | None
+    reward_scale: _Scale
     lam: _Share
-    clip: Positive
+    clip: Annotated[float, Field(gt=0, le=1e30)]
     entropy_coef: _Weight
     value_coef: _Weight
-    max_grad_norm: Positive
+    max_grad_norm: Annotated[float, Field(gt=0, le=1e30)]
     tf32: bool = False
 
 
@@ -61,14 +64,14 @@ class RecurrentPpoCfg(PpoCfg):
 
 @dataclass(kw_only=True)
 class SacCfg(AlgoCfg):
-    updates_per_step: Count
-    batch_size: Count
-    replay_capacity: Count
+    updates_per_step: _Repeats
+    batch_size: _Size
+    replay_capacity: _Size
     warmup_transitions: Annotated[int, Field(ge=0)]
     return_steps: Annotated[int, Field(ge=1, le=100)]
     tau: _Share
-    init_alpha: Positive
-    target_std: Positive
+    init_alpha: _Scale
+    target_std: _Scale
 
 
 ALGOS = {"ppo": PpoCfg, "ppo_recurrent": RecurrentPpoCfg, "sac": SacCfg}

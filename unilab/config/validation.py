@@ -2,9 +2,10 @@
 
 import dataclasses
 import inspect
+import os
 from collections.abc import Container, Iterable, Mapping
 from types import GenericAlias
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import pydantic
 
@@ -16,13 +17,22 @@ Settings = dict[str, Any]
 _CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
+class Whole(dict[str, Any]):
+    """A dict that replaces the one before it, as a stored setting does its class's default."""
+
+
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
     """`base` with `changes`. A dict, such as `reward_weights`, changes only the entries that it has."""
     result = dict(base)
     for key, value in changes.items():
         old = result.pop(key, None)  # so that it comes last, and wins where keys are patterns
         old = vars(old) if dataclasses.is_dataclass(old) else old
-        result[key] = merged(old, value) if isinstance(value, Mapping) and isinstance(old, Mapping) else value
+        if isinstance(value, Mapping) and not isinstance(value, Whole):
+            if isinstance(old, Mapping):
+                value = merged(old, value)
+            elif isinstance(old, list) and value and value.keys() <= set(map(str, range(len(old)))):  # hidden_dims.0=4
+                value = [merged({"": x}, {"": value.get(str(i), x)})[""] for i, x in enumerate(old)]
+        result[key] = value
     return result
 
 
@@ -42,6 +52,8 @@ def converted(cls: type, values: Mapping[str, Any], prefix: str) -> Settings:
         try:
             # The tuple lets the config apply to any hint: pydantic refuses one for a bare dataclass.
             hint: Any = GenericAlias(tuple, (type_hint(cls, key),))
+            if isinstance(value, os.PathLike) and str in (hint.__args__[0], *get_args(hint.__args__[0])):
+                value = os.fspath(value)
             (result[key],) = pydantic.TypeAdapter(hint, config=_CONFIG).validate_python((value,))
         except pydantic.ValidationError as error:
             reasons = dict.fromkeys(_reason(problem) for problem in error.errors())

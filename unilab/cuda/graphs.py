@@ -1,13 +1,13 @@
 """Replays an env's or a learner's torch segments from graphs, once each has been shown to match its eager run."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from unilab.common.python_state import python_state
 from unilab.cuda.capture import Segment, record
 from unilab.errors import ConfigError
 
@@ -17,6 +17,14 @@ State = dict[str, Tensor]
 
 def run_eagerly(segment: Segment) -> None:
     segment()
+
+
+class Watch(Protocol):
+    """Over a task's Python values, of which a graph keeps the first."""
+
+    def note(self) -> None: ...
+
+    def changed(self) -> str | None: ...
 
 
 @dataclass
@@ -29,37 +37,33 @@ class _Call:
 class Graphs:
     """The recorded segments, by name. One that has no recording runs eagerly."""
 
-    def __init__(self, device: torch.device, required: bool, compiled: bool = False, advice: str = "") -> None:
+    def __init__(
+        self, device: torch.device, required: bool, compiled: bool = False, advice: str = "", task: Watch | None = None
+    ) -> None:
         """With `required`, what cannot be replayed is an error. `advice` is for a replay that gives other results."""
         self._device, self._required, self._compiled, self._advice = device, required or compiled, compiled, advice
         self.replays: dict[str, Segment] = {}
-        self._attributes: dict[str, object] = {}
+        self._task = task
 
     def run(self, segment: Segment) -> None:
         self.replays.get(segment.__name__, segment)()
 
-    def watch(self, task: object) -> None:
-        """Note the task's Python values. A graph holds them as constants."""
-        self._attributes = {name: python_state(value) for name, value in vars(task).items()}
-
-    def drop_if_changed(self, task: object) -> None:
-        if self.replays and (changed := self._changed_attribute(task)):
+    def drop_if_changed(self) -> None:
+        if self.replays and self._task and (changed := self._task.changed()):
             self.replays.clear()
             self._give_up("the step", f"task.{changed} was changed; keep it in a sim.buffer and use copy_() or fill_()")
-
-    def _changed_attribute(self, task: object) -> str | None:
-        return next((name for name, x in vars(task).items() if python_state(x) != self._attributes.get(name)), None)
 
     def capture(
         self,
         rehearse: Callable[[Runner], None],
         save: Callable[[], State],
         load: Callable[[State], None],
-        task: object = None,
+        eager: Mapping[str, str] | None = None,
     ) -> None:
         """Capture each segment that `rehearse` runs, and keep the graphs that reproduce every one of those runs.
 
-        GPU physics is not repeatable, so each call is compared on its own, from the state in which it started.
+        GPU physics is not repeatable, so each call is compared on its own, from the state in which it started. `eager`
+        names the segments that cannot be replayed, each with the cause.
         """
         calls: list[_Call] = []
 
@@ -69,10 +73,10 @@ class Graphs:
             segment()
             calls.append(_Call(segment, before, save()))
 
-        if task is not None:
-            self.watch(task)
+        if self._task:
+            self._task.note()
         rehearse(trace)
-        if task is not None and (changed := self._changed_attribute(task)):
+        if self._task and (changed := self._task.changed()):
             # Any segment might read the attribute, and a few steps cannot show that none does.
             self._give_up("the step", f"the task changes self.{changed}; keep it in a sim.buffer and use copy_()")
             return
@@ -80,6 +84,8 @@ class Graphs:
         for name, call in {call.segment.__name__: call for call in calls}.items():
             load(call.before)
             try:
+                if eager and name in eager:
+                    raise RuntimeError(eager[name])
                 self.replays[name] = record(call.segment, self._device, self._compiled)
             except RuntimeError as error:
                 self._give_up(f"the {name!r} segment", str(error))

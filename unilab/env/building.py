@@ -9,11 +9,9 @@ from functools import partial
 
 import mujoco
 import torch
-from torch import Tensor
 
 from unilab.backends.base import Backend
 from unilab.backends.registry import choose_backend, create_backend
-from unilab.common.torch_internals import write_count
 from unilab.config.env import EnvCfg, env_backend_kwargs
 from unilab.config.task_settings import copy_task
 from unilab.cuda.graphs import Graphs, Runner, run_eagerly
@@ -24,8 +22,10 @@ from unilab.env.saved_state import restore, snapshot
 from unilab.env.scene import build_scene, silence_mujoco
 from unilab.env.step.context import StepContext
 from unilab.env.step.segments import Segments
+from unilab.env.step.stale_reads import ENGINES_RESET
 from unilab.env.step.stepper import Stepper
 from unilab.env.task import Task
+from unilab.env.task_attributes import AttributeWatch, LooseState, undone_afterwards
 from unilab.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -66,22 +66,28 @@ def build_stepper(
     if on_host and device.type == "cuda":  # the one copy down is faster into pinned memory
         segments.action.data = segments.action.pin_memory()
     monitor = Monitor(segments.latch, recorder, backend, cfg)
-    graphs = Graphs(backend.device, cfg.graphs == "on", cfg.compile, _GRAPH_ADVICE)
+    graphs = Graphs(backend.device, cfg.graphs == "on", cfg.compile, _GRAPH_ADVICE, watch := AttributeWatch(task))
     stepper = Stepper(cfg, device, scene, context, segments, randomizer, recorder, monitor, graphs)
 
     # One dry run shows every term, shape and random draw, and so every mistake in them. Off the host, a second lets the
     # backend capture the work for the fields that the first one declared.
-    with _leaving_no_trace(stepper):
+    with _leaving_no_trace(stepper), context.looking_for_stale_reads():
         _dry_run(stepper, run_eagerly, steps=1 if on_host else 2)
     context.random.freeze()
     context.touches.freeze()
     recorder.follow(segments.ctrl)
     if _wants_graphs(stepper):
         with _leaving_no_trace(stepper):
-            graphs.capture(partial(_dry_run, stepper), partial(snapshot, stepper), partial(restore, stepper), task)
+            graphs.capture(
+                partial(_dry_run, stepper),
+                partial(snapshot, stepper),
+                partial(restore, stepper),
+                _segments_that_refresh(context),
+            )
     recorder.clear()
+    stepper.loose_state = LooseState(task)
     stepper.reset()
-    graphs.watch(task)
+    watch.note()
     _by_task_id[id(task)] = stepper
     return stepper
 
@@ -113,13 +119,22 @@ def _dry_run(stepper: Stepper, run: Runner, steps: int = 3) -> None:
 
 @contextlib.contextmanager
 def _leaving_no_trace(stepper: Stepper) -> Iterator[None]:
-    task, store = stepper.task, stepper.context.store
-    state, known, attributes = snapshot(stepper), set(store.tensors), dict(vars(task))
-    tensors = {name: (x, write_count(x), x.clone()) for name, x in attributes.items() if isinstance(x, Tensor)}
-    yield
-    vars(task).update(attributes)
-    for name, (tensor, writes, saved) in tensors.items():
-        if write_count(tensor) != writes:
-            store.adopt(f"task/{name}", tensor.copy_(saved))
+    store = stepper.context.store
+    state, known = snapshot(stepper), set(store.tensors)
+    with undone_afterwards(stepper.task, store):
+        yield
     store.rewind(known)
     restore(stepper, state)
+
+
+def _segments_that_refresh(context: StepContext) -> dict[str, str]:
+    """A refresh is the backend's work, which cannot be a part of a torch graph."""
+    segments = {"act": "act", "control": "control", "reset": "restart"}
+    return {
+        segments.get(method, "score"): (
+            f"sim.{field} is read after {method}() has written to the state, which needs a refresh in between. Read it "
+            "before the write, or later, as in observe()"
+        )
+        for method, field in context.refresh_after.items()
+        if method != ENGINES_RESET
+    }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from unilab.env.step.stepper import Stepper
+from unilab.env.task_attributes import Value
 from unilab.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ class EnvState(TypedDict):
     tensors: dict[str, Tensor]
     reward_weights: NotRequired[dict[str, float]]
     """The task's setting. A curriculum may have moved the weights in `tensors` away from it."""
+    task: NotRequired[dict[str, Value]]
+    """What the task keeps in attributes that it replaces, rather than in buffers."""
 
 
 def snapshot(stepper: Stepper) -> dict[str, Tensor]:
@@ -44,7 +47,13 @@ def restore(stepper: Stepper, tensors: dict[str, Tensor]) -> None:
 def save_state(stepper: Stepper) -> EnvState:
     tensors, weights = snapshot(stepper), dict(stepper.segments.applied_weights)
     del tensors["draws"]
-    return EnvState(version=STATE_VERSION, settings=_settings(stepper), tensors=tensors, reward_weights=weights)
+    return EnvState(
+        version=STATE_VERSION,
+        settings=_settings(stepper),
+        tensors=tensors,
+        reward_weights=weights,
+        task=stepper.loose_state.save(),
+    )
 
 
 def load_state(stepper: Stepper, state: EnvState) -> None:
@@ -61,10 +70,12 @@ def load_state(stepper: Stepper, state: EnvState) -> None:
     for key in sorted(saved.keys() | own.keys()):
         # A backend keeps only the fields that were read, so its keys may differ.
         optional = key.startswith("backend/") and not (key in saved and key in own)
+        optional |= key.startswith("buffer/task/") and key not in saved  # a release did not look inside helper objects
         if not optional and getattr(saved.get(key), "shape", None) != getattr(own.get(key), "shape", None):
             raise ConfigError(f"This env state does not fit: {key} differs. Use the same task, num_envs and settings.")
     with torch.inference_mode(False), torch.no_grad():
         restore(stepper, saved)
+        stepper.loose_state.load(state.get("task", {}), stepper.sim.device)
         _apply_own_weights(stepper, state)
     stepper.monitor.restart()
 
@@ -72,9 +83,11 @@ def load_state(stepper: Stepper, state: EnvState) -> None:
 def load_curriculum(stepper: Stepper, state: EnvState) -> list[str]:
     """Start new episodes at the stage that an env with other settings reached. Returns what was taken over."""
     changed = stepper.context.store.load_curriculum(under("buffer/", state["tensors"]))
+    counters = {name: x for name, x in state.get("task", {}).items() if not getattr(x, "ndim", 0)}
+    stepper.loose_state.load(stepper.loose_state.save() | counters, stepper.sim.device)
     _apply_own_weights(stepper, state)
     stepper.reset()
-    return changed
+    return [*changed, *counters]
 
 
 def _apply_own_weights(stepper: Stepper, state: EnvState) -> None:

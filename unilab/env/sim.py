@@ -183,8 +183,8 @@ class Sim:
     def write(self, name: str, values: Tensor | float, mask: Tensor, joint: str | None = None) -> None:
         """Set a state field where `mask` is set; with `joint`, only that joint's part of it.
 
-        `values` is broadcast to all envs. The field reads back at once; derived fields and sensors follow at the next
-        refresh, which is before the step returns its observations.
+        `values` is broadcast to all envs. Poses and sensors follow before the task next reads them. To read them in
+        the same method costs a refresh, and keeps that part of the step out of a CUDA graph.
         """
         if name not in WRITABLE_FIELDS:
             raise ConfigError(f"sim.write cannot set {name!r}. {suggest(name, WRITABLE_FIELDS)}")
@@ -204,9 +204,9 @@ class Sim:
         except RuntimeError:
             message = f"sim.write({name!r}) needs shape {tuple(shape)}, not {tuple(values.shape)}."
             raise TaskError(None, message, wrong_shape=True) from None
-        if not self._context.may_branch or mask.any():
+        if not self._context.may_branch or self._context.is_dry_run or mask.any():
             self._backend.write(name, values, mask, columns)
-            self._context.written.add(name)
+            self._context.note_write(name)
 
     def buffer(
         self,

@@ -83,6 +83,10 @@ class Task(TaskSettings):
     def reset(self, sim: Sim, mask: Tensor) -> None:
         """Start new episodes where `mask` is set. The env has already restored the model's initial state."""
 
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        """Plain values for the exported file: under "observations", what each term means. See docs/export.md."""
+        return {}
+
     def __init_subclass__(cls) -> None:
         for name in vars(cls):
             if not hasattr(Task, name):

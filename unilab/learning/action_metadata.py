@@ -17,8 +17,8 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
     Where `action_scale` is given, control = default_pose + action_scale * clip(action, +-action_clip), in any state.
     """
     model, size, limit = env.sim.model, env.num_actions, env.action_limit
-    keys = ("action_names", "actuator_names", "kp", "kd", "gear", "ctrl_range", "force_range", "action_scale")
-    result: dict[str, Any] = dict.fromkeys([*keys, "default_pose", "action_clip"])
+    keys = (*_describe(model, []), "action_scale", "default_pose", "action_clip", "held")
+    result: dict[str, Any] = dict.fromkeys(keys)
     if hasattr(env.task, "control") or model.nu != model.nactuator:
         return result
     nudge = limit / 8
@@ -28,30 +28,66 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
     if ((slopes != 0).sum(axis=1) != 1).any() or len(set(driven)) < size:
         return result
 
-    actuators = [model.actuator(index) for index in driven]
-    servos = [actuator.biastype[0] == mujoco.mjtBias.mjBIAS_AFFINE for actuator in actuators]
-    result |= {
-        "action_names": [_target_name(model, actuator) for actuator in actuators],
-        "actuator_names": [actuator.name for actuator in actuators],
-        "kp": [0.0 - x.biasprm[1] * servo for x, servo in zip(actuators, servos, strict=True)],
-        "kd": [0.0 - x.biasprm[2] * servo for x, servo in zip(actuators, servos, strict=True)],
-        "gear": [actuator.gear[0] for actuator in actuators],
-        "ctrl_range": [x.ctrlrange.tolist() if x.ctrllimited[0] else None for x in actuators],
-        "force_range": [x.forcerange.tolist() if x.forcelimited[0] else None for x in actuators],
-    }
+    result |= _describe(model, driven.tolist())
+    others = np.setdiff1d(np.arange(model.nu), driven)
     scale, rng = slopes[np.arange(size), driven], np.random.default_rng(0)
     trials = []
     for _ in range(4):  # in other states, and beyond the limit
         action = rng.uniform(-3 * limit, 3 * limit, size)
-        trials += [(x, _control(env, x)[driven]) for x in (action, action / 3)]
+        trials += [(x, _control(env, x)) for x in (action, action / 3)]
         env.step(env.sim.tensor(action / 3).expand(env.num_envs, -1).to(env.device))
+    if all(np.allclose(got[others], rest[others]) for _, got in trials):
+        result["held"] = _describe(model, others.tolist()) | {"default_pose": _rounded(rest[others])}
     for clip in (limit, np.inf):
         if all(
-            np.allclose(got, rest[driven] + scale * x.clip(-clip, clip), _TOLERANCE, _TOLERANCE) for x, got in trials
+            np.allclose(got[driven], rest[driven] + scale * x.clip(-clip, clip), _TOLERANCE, _TOLERANCE)
+            for x, got in trials
         ):
             numbers = {"action_scale": _rounded(scale), "default_pose": _rounded(rest[driven])}
             return result | numbers | {"action_clip": limit if clip == limit else None}
     return result
+
+
+def _describe(model: mujoco.MjModel, indices: list[int]) -> dict[str, list[Any]]:
+    actuators, dynamics = [model.actuator(index) for index in indices], mujoco.mjtDyn
+    biases = [x.biasprm * (x.biastype[0] == mujoco.mjtBias.mjBIAS_AFFINE) for x in actuators]
+    clamps = not model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL
+    filters = (int(dynamics.mjDYN_FILTER), int(dynamics.mjDYN_FILTEREXACT))
+    return {
+        "action_names": [_target_name(model, x) for x in actuators],
+        "actuator_names": [x.name for x in actuators],
+        "kp": [0.0 - bias[1] for bias in biases],
+        "kd": [0.0 - bias[2] for bias in biases],
+        "gear": [x.gear[0] for x in actuators],
+        "ctrl_range": [x.ctrlrange.tolist() if x.ctrllimited[0] and clamps else None for x in actuators],
+        "force_range": [_force_range(model, x, clamps) for x in actuators],
+        "joint_range": [_joint_range(model, x) for x in actuators],
+        "delay": [float(model.actuator_delay[x.id]) for x in actuators],
+        "time_constant": [x.dynprm[0] if int(x.dyntype[0]) in filters else 0.0 for x in actuators],
+    }
+
+
+def _force_range(model: mujoco.MjModel, actuator: Any, clamps_control: bool) -> list[float] | None:
+    """Before the gear: the tightest of its own limit, its joint's or tendon's, and what a motor's control allows."""
+    limits, target = [actuator.forcerange] if actuator.forcelimited[0] else [], actuator.trnid[0]
+    is_motor = not (actuator.biastype[0] or actuator.gaintype[0] or actuator.dyntype[0])
+    if is_motor and actuator.ctrllimited[0] and clamps_control:
+        limits.append(actuator.ctrlrange * actuator.gainprm[0])
+    if _is_on_a_joint(actuator) and model.jnt_actfrclimited[target] and actuator.gear[0]:
+        limits.append(model.jnt_actfrcrange[target] / actuator.gear[0])
+    if actuator.trntype[0] == mujoco.mjtTrn.mjTRN_TENDON and model.tendon_actfrclimited[target]:
+        limits.append(model.tendon_actfrcrange[target])
+    ends = np.sort(np.reshape(limits, (-1, 2)))
+    return [float(ends[:, 0].max()), float(ends[:, 1].min())] if limits else None
+
+
+def _joint_range(model: mujoco.MjModel, actuator: Any) -> list[float] | None:
+    is_limited = _is_on_a_joint(actuator) and model.jnt_limited[actuator.trnid[0]]
+    return model.jnt_range[actuator.trnid[0]].tolist() if is_limited else None
+
+
+def _is_on_a_joint(actuator: Any) -> bool:
+    return int(actuator.trntype[0]) in (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
 
 
 def _control(env: TorchEnv, action: np.ndarray) -> np.ndarray:
@@ -71,8 +107,7 @@ def _control(env: TorchEnv, action: np.ndarray) -> np.ndarray:
 
 def _target_name(model: mujoco.MjModel, actuator: Any) -> str:
     """The joint that it drives, or else the actuator itself."""
-    on_joint = actuator.trntype[0] == mujoco.mjtTrn.mjTRN_JOINT
-    return str((on_joint and model.joint(actuator.trnid[0]).name) or actuator.name)
+    return str((_is_on_a_joint(actuator) and model.joint(actuator.trnid[0]).name) or actuator.name)
 
 
 def _rounded(values: np.ndarray) -> list[float]:

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from unilab.config.env import Count
+from unilab.config.env import Count, EnvCfg
 from unilab.config.resolver import combined
 from unilab.config.validation import validated
 from unilab.env.task import Task
@@ -40,7 +40,7 @@ def evaluate(
     task_options: Mapping[str, Any] | None = None,
     *,
     task: str | type[Task] | Task | None = None,
-    env: Mapping[str, Any] | None = None,
+    env: Mapping[str, Any] | EnvCfg | None = None,
     **cfg: Any,
 ) -> Score:
     """What `unilab eval --json` prints. `EnvCfg` fields go in `env`, as for `train`, or are keywords, as for `load`."""

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import torch
 from unilab.common.files import output_path, replacing
 from unilab.common.quiet import quiet_log
 from unilab.config.task_settings import plain_settings
+from unilab.config.validation import plain
 from unilab.env.layout import groups_seen_by
 from unilab.env.task import Task
-from unilab.env.torch_env import TorchEnv
+from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
 from unilab.learning.action_metadata import describe_actions
 from unilab.learning.networks.models import Actor
@@ -22,6 +24,7 @@ from unilab.learning.policy import load_parts
 from unilab.learning.runs.checkpoint import RunPath
 
 EXPORT_VERSION = 1
+_OF_A_TERM = ("name", "start", "size", "formula", "units", "scale", "frame", "joints")
 
 
 class _Positional(torch.nn.Module):
@@ -74,19 +77,26 @@ def write_onnx(
         del node.metadata_props[:]  # stack traces, with this machine's paths
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
     try:
-        with replacing(path) as partial:
-            partial.write_bytes(model.SerializeToString())
+        with replacing(path) as unfinished:
+            unfinished.write_bytes(model.SerializeToString())
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error}. Choose another with out=FILE.") from None
     return path, metadata
 
 
 def _metadata(env: TorchEnv) -> dict[str, Any]:
-    layout = {}
+    own, changed = _from_the_task(env)
+    meanings = own.pop("observations", {})
+    layout: dict[str, list[dict[str, Any]]] = {}
     for group in groups_seen_by("actor", env.layout.shapes):
-        columns = env.layout.observations[group]
-        terms = [{"name": name, "start": x.start, "size": x.stop - x.start} for name, x in columns.items()]
-        layout["obs" if group == "policy" else group] = terms
+        terms = layout["obs" if group == "policy" else group] = []
+        for name, place in env.layout.observations[group].items():
+            meaning = {"scale": 1.0, **meanings[name]} if name in meanings and (group, name) not in changed else {}
+            terms.append(
+                dict.fromkeys(_OF_A_TERM)
+                | meaning
+                | {"name": name, "start": place.start, "size": place.stop - place.start}
+            )
     return {
         "format_version": EXPORT_VERSION,
         "control_period": env.dt,
@@ -95,5 +105,33 @@ def _metadata(env: TorchEnv) -> dict[str, Any]:
         "obs_history": env.cfg.obs_history,
         "action_delay": env.cfg.action_delay,
         "task_settings": plain_settings(env.task),
+        "task": own,
         **describe_actions(env),
+    }
+
+
+def _from_the_task(env: TorchEnv) -> tuple[dict[str, Any], set[tuple[str, str]]]:
+    """Its own metadata, and the groups and terms of which that is untrue, because a subclass has changed them."""
+    describer: Any = next(cls for cls in type(env.task).__mro__ if "export_metadata" in vars(cls))
+    is_inherited = describer is not type(env.task) and describer is not Task
+    try:
+        own = dict(plain(env.task.export_metadata(env.sim), "the task's export_metadata()"))
+        return own, _observed_differently(env, describer) if is_inherited and issubclass(describer, Task) else set()
+    except (AttributeError, LookupError, ConfigError):
+        if not is_inherited:
+            raise
+        return {}, set()  # the subclass has replaced what its base describes
+
+
+@torch.no_grad()
+def _observed_differently(env: TorchEnv, describer: type[Task]) -> set[tuple[str, str]]:
+    context, generator = stepper_of(env).context, torch.Generator().manual_seed(0)
+    for _ in range(3):  # so that no term is still at rest
+        env.step(env.action_limit * torch.randn(env.num_envs, env.num_actions, generator=generator) / 4)
+    actual, theirs = (context.call("observe", x) for x in (env.task.observe, partial(describer.observe, env.task)))
+    return {
+        (group, name)
+        for group, terms in actual.items()
+        for name, values in terms.items()
+        if name not in theirs.get(group, ()) or not values.equal(theirs[group][name])
     }

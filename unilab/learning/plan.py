@@ -8,14 +8,14 @@ from pathlib import Path
 
 from unilab.backends.registry import choose_backend
 from unilab.config.resolver import combined, resolve_training, train_cfg
-from unilab.config.task_registry import TaskChoice, TaskSource, find_task, task_file
+from unilab.config.task_registry import TaskChoice, TaskSource, task_file
 from unilab.config.task_settings import TaskSettings, class_defaults, plain_settings
 from unilab.config.training import FIXED_BY_WEIGHTS, TrainCfg, check_sizes
 from unilab.config.validation import Settings, plain
 from unilab.errors import ConfigError
 from unilab.learning.runs.checkpoint import Checkpoint, open_checkpoint
 from unilab.learning.runs.saved_settings import SavedTask, with_changes
-from unilab.learning.runs.task_code import FROM_A_SCRIPT, made_findable, stored_task
+from unilab.learning.runs.task_code import FROM_A_SCRIPT, made_findable, stand_in_for, stored_task, trained_here
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +46,13 @@ def plan_training(task: TaskChoice | None, given: Settings, config_dir: str | os
 def _plan_resume(checkpoint: Checkpoint, task: TaskChoice | None, given: Settings) -> Plan:
     config, chosen = checkpoint.config, combined(given)
     for key in FIXED_BY_WEIGHTS:
-        if (value := chosen["algo"].get(key, trained := config["algo"].get(key))) != trained:
+        if (value := plain(chosen["algo"].get(key, trained := config["algo"].get(key)), key)) != trained:
             raise ConfigError(
                 f"{checkpoint.path} was trained with algo.{key}={trained}, which a resume cannot change to {value}. "
                 "Drop that setting, or start a new run."
             )
+    if "task_class" in given:
+        raise ConfigError("A resume cannot set task_class. To take up an edited file, give task=FILE.py:Class.")
     of_one_command: Settings = {"run_dir": None, "max_seconds": None}
     if "backend" in chosen["env"]:
         of_one_command["env"] = {"device": None, "graphs": "auto"}
@@ -78,11 +80,11 @@ def _task_to_resume(checkpoint: Checkpoint, task: TaskChoice | None) -> tuple[Ta
             edited = shlex.quote(f"task={config['task_class']}")
             log.warning("%s has been edited, but the run keeps to its copy. To use the edits, add %s", file, edited)
         return stored_task(checkpoint), None
-    source = made_findable(find_task(task))
-    if code or checkpoint.run.get("to_load") or ":" not in config["task_class"]:  # the user's own
-        return source, stored_task(checkpoint) if code else source
-    if isinstance(task, str) or source.name != config["task_class"]:
-        raise ConfigError(
-            f"{checkpoint.path} has task={config['task_name']}, not {task}. Drop that, or start a new run."
-        )
+    source = stand_in_for(checkpoint, task)
+    if code:
+        return source, stored_task(checkpoint)
+    if checkpoint.run.get("to_load"):  # another class may differ in any way, so it counts as edited
+        original = trained_here(checkpoint)
+        is_the_same = original and original.task_class is source.task_class
+        return source, (original or source)._replace(code=source.code if is_the_same else b"unknown")
     return source, None

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from unilab.config.resolver import env_cfg
-from unilab.config.task_registry import find_task
 from unilab.config.training import algo_cfg
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
@@ -17,7 +16,7 @@ from unilab.learning.networks.models import Actor
 from unilab.learning.runs.checkpoint import RunPath, open_checkpoint
 from unilab.learning.runs.restore import continue_curriculum, misfit, restore_env
 from unilab.learning.runs.saved_settings import with_changes
-from unilab.learning.runs.task_code import stored_task
+from unilab.learning.runs.task_code import stand_in_for, stored_task
 
 # These describe the machine that trained the run, which may not be this one.
 _OF_THE_MACHINE = ("backend", "device", "graphs", "compile", "num_threads", "dump_dir")
@@ -73,7 +72,7 @@ def load_parts(
     """The env, the actor's network and its iteration."""
     env_cfg(cfg)  # before anything slow
     checkpoint, usual = open_checkpoint(run), env_cfg({})
-    source = stored_task(checkpoint) if task is None else find_task(task)
+    source = stored_task(checkpoint) if task is None else stand_in_for(checkpoint, task)
     this_machine = {"env": {key: getattr(usual, key) for key in _OF_THE_MACHINE}}
     saved = with_changes(checkpoint, source, this_machine, {"task": task_options or {}, "env": cfg})
     env = restore_env(checkpoint, saved, env_cfg(saved.settings["env"]), ["actor"])

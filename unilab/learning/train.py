@@ -43,8 +43,13 @@ class Run:
     history: History = dataclasses.field(repr=False)
     """One dict for each iteration, those before a resume included. It is also the run's metrics.csv."""
 
+    def __post_init__(self) -> None:
+        vars(self)["_absolute"] = str(self.dir.resolve())
+
     def __fspath__(self) -> str:
-        return str(self.dir)
+        """It still leads to the run after a change of the working folder."""
+        absolute: str = vars(self)["_absolute"]
+        return str(self.dir) if str(self.dir.resolve()) == absolute else absolute
 
 
 class Progress:
@@ -83,14 +88,15 @@ def train(
     """Train a policy, as `unilab train` does. `task` is a name, "file.py:Class", a class or an object.
 
     Other keywords are that command's settings, such as `iterations`, `max_seconds`, `run_dir`, `resume` and `backend`.
-    Ctrl-C, SIGTERM and SIGHUP take their usual effect once a checkpoint is saved, as does an error in the callback.
+    An error in the callback, and in the main thread Ctrl-C, SIGTERM and SIGHUP, take effect after a checkpoint.
     """
     if callback is not None and not callable(callback):
         raise ConfigError(f"callback={callback!r} cannot be called. Give a function that takes the progress.")
     given = {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in settings.items()}
-    env = {x.name: getattr(env, x.name) for x in dataclasses.fields(env)} if isinstance(env, EnvCfg) else env
     given |= {key: x for key, x in {"task": task_options, "env": env, "algo": algo}.items() if x is not None}
-    run = run_plan(plan_training(task, given, config_dir), callback, [])
+    run = run_plan(
+        plan_training(os.fspath(task) if isinstance(task, os.PathLike) else task, given, config_dir), callback, []
+    )
     gc.collect()  # an env's parts refer to each other, and the next run needs their memory
     if run.stopped_by in signal.Signals.__members__:
         log.warning(
@@ -106,9 +112,16 @@ def train(
 @torch.inference_mode(False)
 def run_plan(plan: Plan, callback: Callable[[Progress], object] | None, requests: list[str]) -> Run:
     """`requests` gathers reasons to stop, such as a signal's name. Here a signal only ends the run."""
+    if torch.get_default_dtype() != torch.float32:
+        raise ConfigError(f"unilab trains in float32, not {torch.get_default_dtype()}. Undo torch.set_default_dtype.")
     started, ranks = time.monotonic(), Ranks.join(plan.cfg.env.device)
-    with stop_requests(_SAVING, requests), ranks.naming_a_lost_peer(), contextlib.ExitStack() as stack:
-        return _iterate(Trainer(plan, ranks, stack, started), callback, requests)
+    with ranks.naming_a_lost_peer(), contextlib.ExitStack() as stack:
+        trainer = Trainer(
+            plan, ranks, stack, started
+        )  # until it is built there is nothing to save, so signals act at once
+        with stop_requests(_SAVING, requests):
+            trainer.start()
+            return _iterate(trainer, callback, requests)
 
 
 def _iterate(trainer: Trainer, callback: Callable[[Progress], object] | None, requests: list[str]) -> Run:

@@ -58,12 +58,15 @@ class Trainer:
                 require_unused(cfg.run_dir)
             if cfg.wandb:
                 require_wandb()
-            painter = Painter() if cfg.video_interval and leads else None
+            self._painter = Painter() if cfg.video_interval and leads else None
             self._build(parent)
         if parent is None and ranks.size > 1:
             self.learner.share_weights()
         self._seconds_before = self.history[-1].get("seconds", 0.0) if self.history else 0.0
 
+    def start(self) -> None:
+        """Claim the folder, and write the first checkpoint and the logs."""
+        cfg, ranks, plan, stack, leads = self.cfg, self.ranks, self._plan, self._stack, self.ranks.rank == 0
         is_new, self._run_id = ranks.share((self._folder is None, self._run_id))[0]
         task_code.remember(self._run_id, plan.source)
         with ranks.together():
@@ -76,8 +79,8 @@ class Trainer:
             if self._folder:
                 logs = Logs(self._folder, self.history, self.env_steps, self._config, self._run_id)
                 self._logs = stack.enter_context(contextlib.closing(logs))
-            if painter:
-                self._clips = Clips(self.env, painter, cfg.video_seconds)
+            if self._painter:
+                self._clips = Clips(self.env, self._painter, cfg.video_seconds)
                 self.learner.on_step = self._clips.after_step
         envs = f"{self.env.num_envs} envs" + (f" on each of {ranks.size} ranks," if ranks.size > 1 else "")
         where = f"{self.env.cfg.backend} ({self.env.device}), in {self.run_dir}"

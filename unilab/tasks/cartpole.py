@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import mujoco
 import torch
@@ -46,6 +47,14 @@ class Cartpole(Task):
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
         cart, angle = sim.qpos.unbind(dim=1)
         return {"policy": {"cart": cart, "pole": torch.stack([angle.cos(), angle.sin()], dim=1), "qvel": sim.qvel}}
+
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        terms = {
+            "cart": {"joints": [sim.model.joint(0).name], "units": "m", "formula": "qpos"},
+            "pole": {"joints": [sim.model.joint(1).name], "units": "1", "formula": "cos and sin of qpos: 0 is upright"},
+            "qvel": {"joints": [sim.model.joint(i).name for i in (0, 1)], "units": "m/s, rad/s", "formula": "qvel"},
+        }
+        return {"observations": terms}
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
         sim.write("qpos", self.hanging + sim.uniform(-0.1, 0.1, sim.qpos.shape), mask)

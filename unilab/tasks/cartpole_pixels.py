@@ -1,6 +1,6 @@
 """The cartpole's swing-up, seen only through a camera."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import mujoco
 import torch
@@ -42,3 +42,13 @@ class CartpolePixels(Cartpole):
             "pixels": {"rgb": self.camera.rgb, "change": change},
             "critic": super().observe(sim)["policy"],
         }
+
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        side = sim.model.camera("side")
+        camera = {"frame": {"body": "world", "pos": side.pos.tolist(), "quat": side.quat.tolist()}, "units": "1"}
+        terms = {
+            "last_action": {"units": "1", "formula": "the last output, within ±clip", "clip": 1.0},
+            "rgb": camera | {"formula": "colours in [0, 1], top row first", "fovy": float(side.fovy[0])},
+            "change": camera | {"formula": "rgb minus the last step's, and 0 in an episode's first step"},
+        }
+        return {"observations": terms}

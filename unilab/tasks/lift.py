@@ -1,10 +1,11 @@
 """A Franka Panda picks up a cube and holds it at a target."""
 
 import math
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 import mujoco
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from unilab.config.env import Count, Positive, Range
@@ -20,6 +21,7 @@ TOLERANCE = 0.05  # m
 HOLD_SECONDS = 1.0
 MAX_LEAD = 0.2  # rad by which a target may run ahead of a blocked joint
 FINGERS = ("left_finger", "right_finger")
+_Modest = Annotated[float, Field(gt=0, le=100)]
 
 
 class Lift(Task):
@@ -30,11 +32,11 @@ class Lift(Task):
 
     actions: Literal["joints", "end_effector"] = "joints"
     """A step for each of the 7 joints; or for the gripper, along and then about the world's x, y and z."""
-    joint_speed: Positive = 0.8
+    joint_speed: _Modest = 0.8
     """In rad/s, for an action of 1. So is the end effector's turning."""
-    hand_speed: Positive = 0.4
+    hand_speed: _Modest = 0.4
     """In m/s, for an action of 1."""
-    square: Positive = 0.2
+    square: _Modest = 0.2
     """The side of the square in which the cube starts, and over which the target is, in m."""
     target_height: Range = (0.1, 0.3)
 
@@ -166,6 +168,26 @@ class Lift(Task):
         sim.write("qpos", torch.cat([arm, self.ready[ARM:].expand(count, -1), *pose], dim=1), mask)
         sim.write("mocap_pos", torch.cat([target, sim.uniform(*self.target_height, (count, 1))], dim=1)[:, None], mask)
         torch.where(mask[:, None], arm, self.joint_targets, out=self.joint_targets)
+
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        joints = [sim.model.joint(i).name for i in range(ARM + 1)]
+        world = {"frame": {"body": "world", "pos": [0, 0, 0], "quat": [1, 0, 0, 0]}}
+        grip = {"frame": {"body": "hand", "pos": sim.model.site("grip").pos.tolist(), "quat": [1, 0, 0, 0]}}
+        terms = {
+            "joint_positions": {"joints": joints, "units": "rad, and m for the finger", "formula": "qpos"},
+            "joint_velocities": {"joints": joints, "units": "rad/s, and m/s for the finger", "formula": "qvel"},
+            "target_lead": {"joints": joints[:ARM], "units": "rad", "formula": "the servo's target - qpos"},
+            "grip": world | {"units": "m", "formula": "the position of the grip, between the fingers"},
+            "pointing": world | {"units": "1", "formula": "the hand's z axis"},
+            "to_cube": world | {"units": "m", "formula": "the cube's centre - grip"},
+            "to_cube_close": world | {"units": "1", "formula": "tanh(25 * to_cube)"},
+            "to_target": world | {"units": "m", "formula": "the target - the cube's centre"},
+            "alignment": grip | {"units": "1", "formula": "cos and sin of 4 * atan2(y, x) of the cube's x axis"},
+            "cube_up": grip | {"units": "1", "formula": "the cube's z axis"},
+            "touching": {"units": "1", "formula": "1 if the left, and if the right, finger touches the cube"},
+            "last_action": {"units": "1", "formula": "the last output, within ±clip", "clip": 1.0},
+        }
+        return {"observations": terms}
 
     def _to_cube(self, sim: Sim) -> Tensor:
         return sim.joint("cube").qpos[:, :3] - sim.sensor("grip")

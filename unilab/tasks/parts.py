@@ -30,6 +30,6 @@ def push(sim: Sim, joint: str, speed: float, every_seconds: float) -> None:
     Each env is kicked once in `every_seconds` on average.
     """
     if speed:
-        due = sim.uniform(0.0, every_seconds, sim.num_envs) < sim.dt
+        due = sim.uniform(0.0, min(every_seconds, 1e30), sim.num_envs) < sim.dt
         kick = torch.nn.functional.pad(sim.uniform(-speed, speed, (sim.num_envs, 2)), (0, 4))
         sim.write("qvel", sim.joint(joint).qvel + kick, due, joint=joint)

@@ -11,12 +11,20 @@ def load_robot(source: str) -> mujoco.MjSpec:
     """`source` is a path, `menagerie:NAME`, or `menagerie:NAME/ENTRY` for a model other than the robot's default."""
     path = _menagerie_path(source.removeprefix("menagerie:")) if source.startswith("menagerie:") else Path(source)
     path = path.expanduser()
+    if path.is_dir():
+        models = sorted(x.name for x in path.iterdir() if x.suffix.lower() in (".xml", ".mjcf"))
+        raise ConfigError(f"{source} is a folder. Name a model file in it. {suggest('', models)}")
     if not path.is_file():
         raise ConfigError(
             f"The model file {source} does not exist. Give its path from {Path.cwd()}, or in full, or menagerie:NAME."
         )
     try:
-        return mujoco.MjSpec.from_file(str(path.resolve()))
+        if path.suffix in (".xml", ".urdf", ".mjz", ".zip"):
+            return mujoco.MjSpec.from_file(str(path.resolve()))
+        as_xml = f"{path.resolve()}.xml"  # MuJoCo picks its reader by the suffix, and finds assets beside that path
+        with mujoco.MjVfs() as vfs:
+            vfs[as_xml] = path.read_bytes()
+            return mujoco.MjSpec.from_file(as_xml, vfs=vfs)
     except ValueError as error:
         reason = "it is empty" if not path.stat().st_size else " ".join(str(error).split())
         raise ConfigError(f"Cannot read {source} as MJCF: {reason}. Name a whole .xml file, saved as UTF-8.") from None

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import mujoco
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from unilab.config.env import Positive, Range
 from unilab.env.sim import Sim
 from unilab.tasks.legged.anatomy import equality_rows
+from unilab.tasks.legged.edits import IMU
 from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask
 from unilab.tasks.parts import Curriculum, HeightMap, push
 
@@ -21,6 +22,9 @@ log = logging.getLogger(__name__)
 MAX_ACTION = 6.0
 MAX_TILT = 1.0  # rad from upright
 NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0, "height_scan": 0.01}  # either way
+_SCAN_FORMULA = "the frame's z - the ground's z - offset, at points (x, y) that turn with the frame's heading alone"
+_Seconds = Annotated[float, Field(ge=1e-3)]
+_Amount = Annotated[float, Field(ge=0, le=100)]
 
 
 class Velocity(LeggedTask):
@@ -37,13 +41,13 @@ class Velocity(LeggedTask):
     sideways_speed: Range = (-0.5, 0.5)
     yaw_rate: Range = (-1.0, 1.0)
     command_seconds: Positive = 10.0
-    gait_seconds: Positive | None = None
+    gait_seconds: _Seconds | None = None
     """One stride. By default it grows with the root of the robot's height, as a pendulum's swing does."""
-    swing_height: Positive | None = None
+    swing_height: Annotated[float, Field(ge=1e-6, le=100)] | None = None
     """How high a foot should lift, in m."""
-    noise: Annotated[float, Field(ge=0)] = 1.0
+    noise: _Amount = 1.0
     """A factor on all observation noise."""
-    push_speed: Annotated[float, Field(ge=0)] = 0.3
+    push_speed: _Amount = 0.3
     push_seconds: Positive = 8.0
     height_scan: bool = False
     """Let the policy see the ground's height on a grid around the base."""
@@ -88,15 +92,19 @@ class Velocity(LeggedTask):
         self.positions = sim.tensor(model.jnt_qposadr[joints], torch.int64)
         self.speeds = sim.tensor(model.jnt_dofadr[joints], torch.int64)
         self.servos = sim.tensor([list(model.actuator_trnid[:, 0]).index(joint) for joint in joints], torch.int64)
-        self._qpos_columns, self._servo_columns = _as_slice(self.positions), _as_slice(self.servos)
+        self._qpos_columns, self._qvel_columns, self._servo_columns = map(
+            _as_slice, (self.positions, self.speeds, self.servos)
+        )
         self.scales = sim.tensor([self.action_scale[name] for name in self.joints])
         self.stand_qpos, self.stand_ctrl, self.stand_act = map(sim.tensor, (stand.qpos, stand.ctrl, stand.act))
         self.stand_joints = self.stand_qpos[self.positions]
         w, i, j, k = stand.joint(self.root).qpos[3:]
         self._facing_ahead, self._facing_back = sim.tensor([[w, i, j, k], [-k, -j, i, w]])
-        self._start_position = sim.tensor(stand.joint(self.root).qpos[:3] + np.array([0, 0, 0.02 * self.height]))
         # Moving one joint of a closed chain would open it, so those start exactly in the standing pose.
         self.start_noise = 0.4 * self.scales * sim.tensor(~equality_rows(model, stand)[1][model.jnt_dofadr[joints]])
+        ranges = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.inf, np.inf])
+        room = (sim.tensor(ranges).T - self.stand_joints).mul(sim.tensor([[-1], [1]])).clamp(min=0)
+        self._start_low, self._start_high = -room[0].minimum(self.start_noise), room[1].minimum(self.start_noise)
 
         self.foot_sensors = {
             kind: [sim.sensor(f"foot{i}_{kind}") for i in range(len(self.feet))]
@@ -114,7 +122,10 @@ class Velocity(LeggedTask):
         grid = np.meshgrid(np.linspace(-0.9, 0.9, 7), np.linspace(-0.6, 0.6, 5))
         self.scan_points = sim.tensor(np.stack(grid, axis=-1).reshape(-1, 2) * math.sqrt(self.height))
 
-        self.ground = HeightMap(sim)
+        self.ground = HeightMap(sim, self.void_depth)
+        x, y, z = stand.joint(self.root).qpos[:3]
+        footing = self.ground.nearest_footing((x, y), float(self.footprint.norm(dim=1).max()) + 0.2 * self.height)
+        self._start_position = sim.tensor([*footing, z + 0.02 * self.height])
         self.curriculum = Curriculum(self.terrain, sim, self.root) if self.terrain else None
         self.command_low, self.command_high = sim.tensor([self.forward_speed, self.sideways_speed, self.yaw_rate]).T
         self.command = sim.buffer("command", 3)
@@ -145,6 +156,9 @@ class Velocity(LeggedTask):
         swing = (self._clock(sim) + self.foot_phase).sin()  # positive while a foot should be in the air
         contact, per_foot, per_joint = self._foot_contacts(), 1 / swing.shape[1], 1 / self.num_actions
         off_arc = swing.sub(self._foot_heights(), alpha=1 / self.lift).clamp(-0.7, 1.2) * (swing > 0)
+        sag = self.base_height - self.tall
+        if self.ground.level is None:  # striding over a gap is not a leap of its depth
+            sag = sag.clamp(max=self.tall)
         return {
             "alive": torch.ones_like(self.base_height),
             "track_velocity": (-2.5 * self.error[:, 0]).exp(),
@@ -153,12 +167,12 @@ class Velocity(LeggedTask):
             "foot_lift": self._penalty(off_arc, per_foot),
             "slip": self._penalty(self._feet("velocity")[..., :2] * contact[..., None], per_foot),
             "tilt": self._penalty(sim.sensor("up")[:, :2]),
-            "height": self._penalty(self.base_height - self.tall, 1 / self.tall**2),
+            "height": self._penalty(sag, 1 / self.tall**2),
             "bounce": self._penalty(sim.sensor("velocity")[:, 2]),
             "wobble": self._penalty(sim.sensor("gyro")[:, :2]),
             "pose": self._penalty(self._joint_offsets(sim), per_joint),
             "action_rate": self._penalty(sim.action - sim.last_action, per_joint),
-            "torque": self._penalty(sim.actuator_force[:, self._servo_columns], 1 / self.usual_torque**2),
+            "torque": self._penalty(sim.qfrc_actuator[:, self._qvel_columns], 1 / self.usual_torque**2),
         }
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
@@ -167,7 +181,9 @@ class Velocity(LeggedTask):
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
         running = ~(terminated | truncated)
-        self._draw_command(sim, running & (sim.episode_step % max(1, round(self.command_seconds / sim.dt)) == 0))
+        self._draw_command(
+            sim, running & (sim.episode_step % max(1, round(min(self.command_seconds / sim.dt, 2**60))) == 0)
+        )
         push(sim, self.root, self.push_speed, self.push_seconds)
         if self.curriculum:
             self.curriculum.keep_on_tile(sim, running)
@@ -197,7 +213,7 @@ class Velocity(LeggedTask):
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
         self._draw_command(sim, mask)
-        noise = sim.uniform(-1.0, 1.0, (sim.num_envs, self.num_actions)) * self.start_noise
+        noise = sim.uniform(self._start_low, self._start_high, (sim.num_envs, self.num_actions))
         sim.write("qpos", self.stand_qpos.expand(sim.num_envs, -1).index_add(1, self.positions, noise), mask)
         if sim.model.na:  # servos with a lag
             sim.write("act", self.stand_act, mask)
@@ -214,6 +230,31 @@ class Velocity(LeggedTask):
             z = z + self.ground.level
         quat = torch.addcmul(cos * self._facing_ahead, sin, self._facing_back)
         sim.write("qpos", torch.cat([xy, z, quat], dim=1), mask, joint=self.root)
+
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        model, joints = sim.model, self.joints
+        stand, site = model.key(STAND).qpos, model.site(IMU)
+        imu = {"body": self.base, "pos": site.pos.tolist(), "quat": site.quat.tolist()}
+        pose = stand[self.positions.tolist()].tolist()
+        scan = {"points": self.scan_points.tolist(), "offset": self.tall, "void_depth": self.void_depth}
+        terms = {
+            "gyro": {"frame": imu, "units": "rad/s", "formula": "the base's angular velocity"},
+            "up": {"frame": imu, "units": "1", "formula": "the world's +z axis: minus the projected gravity"},
+            "joint_positions": {"joints": joints, "units": "rad or m", "formula": "qpos - offset", "offset": pose},
+            "joint_velocities": {"joints": joints, "units": "rad/s or m/s", "formula": "qvel"},
+            "last_action": {
+                "joints": joints,
+                "units": "1",
+                "formula": "the last output, within ±clip",
+                "clip": MAX_ACTION,
+            },
+            "command": {"frame": imu, "units": "m/s, m/s, rad/s", "formula": "speed along x and y, and about z"},
+            "clock": {"units": "1", "formula": "sin and cos of 2 pi * episode time / period", "period": self.stride},
+            "height_scan": {"frame": imu, "units": "m", "formula": _SCAN_FORMULA, **scan},
+        }
+        standing = {model.joint(j).name: part.tolist() for j, part in enumerate(np.split(stand, model.jnt_qposadr[1:]))}
+        fall = {"max_tilt": MAX_TILT, "min_height": MIN_HEIGHT * self.tall}
+        return {"observations": terms, "root_joint": self.root, "standing_qpos": standing, "fall": fall}
 
     def _penalty(self, values: Tensor, factor: float = 1.0) -> Tensor:
         """`-factor` times each env's sum of squares."""

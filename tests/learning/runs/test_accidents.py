@@ -19,7 +19,15 @@ from unilab.learning.runs.checkpoint import checkpoints_in, open_checkpoint
 from unilab.learning.runs.folder import RunFolder
 
 BUSY = ("task=support:Busy", "backend=cpu", "env.num_envs=8", "algo.steps_per_env=6", "algo.hidden_dims=[16]")
-ENDLESS = ("-m", "unilab", "train", *BUSY, "task.reward_weights.jerk=0", "iterations=99999", "checkpoint_interval=99999")
+ENDLESS = (
+    "-m",
+    "unilab",
+    "train",
+    *BUSY,
+    "task.reward_weights.jerk=0",
+    "iterations=99999",
+    "checkpoint_interval=99999",
+)
 
 
 def wait_until(condition, process):
@@ -88,7 +96,8 @@ def test_after_a_failed_first_write_the_same_command_works(capsys):
 
 def test_a_failed_resume_leaves_its_settings_out_of_the_run(capsys):
     tiny_run(run_dir="run")
-    assert "non-finite" in cli_error(capsys, "train", "resume=run", "iterations=5", "algo.learning_rate=1e30").lower()
+    unstable = ("env.sim_dt=50", "env.on_divergence=raise")
+    assert "diverged" in cli_error(capsys, "train", "resume=run", "iterations=5", "algo.learning_rate=0.5", *unstable)
     assert yaml.safe_load(Path("run/config.yaml").read_text())["algo"]["learning_rate"] == 1e-3
     assert [row["iteration"] for row in unilab.train(resume="run", iterations=4).history] == [1, 2, 3, 4]
 

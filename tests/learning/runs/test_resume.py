@@ -1,20 +1,14 @@
-import contextlib
-import errno
 import os
-import random
 import shutil
-import signal
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
 import unilab
-from support import ROOT, assert_same_training, checkpoint, cli, cli_error, finish, python, start
+from support import ROOT, assert_same_training, checkpoint, cli, cli_error, python
 from unilab.cli.main import main
 from unilab.learning.runs.checkpoint import checkpoints_in, open_checkpoint
-from unilab.learning.runs.folder import RunFolder
 
 BUSY = ("task=support:Busy", "backend=cpu", "env.num_envs=8", "algo.steps_per_env=6", "algo.hidden_dims=[16]")
 SAC = ("algo=sac", "algo.batch_size=16", "algo.updates_per_step=2", "algo.replay_capacity=400")  # it wraps around

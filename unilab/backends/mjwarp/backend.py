@@ -34,7 +34,7 @@ _CARRIED = (
 class MjwarpBackend(Backend):
     """Runs on CUDA, on the caller's current torch stream, or slowly on Warp's CPU device."""
 
-    capabilities = Capabilities(on_host=False, cameras=True)
+    capabilities = Capabilities(on_host=False, cameras=True, history=True)
 
     def __init__(
         self,
@@ -104,7 +104,7 @@ class MjwarpBackend(Backend):
             self._replay(self._refresh)
 
     def _has_derived_fields(self) -> bool:
-        return bool(self._fields.keys() - {*STATE_FIELDS, *FORCE_FIELDS})
+        return bool(self._fields.keys() - {*STATE_FIELDS, *FORCE_FIELDS, "history"})
 
     def _substep(self) -> None:
         d = self._d
@@ -175,7 +175,7 @@ class MjwarpBackend(Backend):
     def field(self, name: str) -> Tensor:
         if name not in self._fields:
             self._fields[name] = self._tensor(name)
-            if name not in STATE_FIELDS:
+            if name not in (*STATE_FIELDS, "history"):
                 for stale in ("_refresh", "_finish_step"):  # they may need more stages now
                     self._graphs.pop(stale, None)
                 self.refresh()

@@ -25,7 +25,8 @@ _NONE = int(mujoco.mjtStage.mjSTAGE_NONE)
 _WARNING = mujoco.mjtWarning
 _OVERFLOWS = [int(_WARNING.mjWARN_CONTACTFULL), int(_WARNING.mjWARN_CNSTRFULL)]
 _STATE_OUTSIDE_ROWS = mujoco.mjtEnableBit.mjENBL_SLEEP | mujoco.mjtEnableBit.mjENBL_IPC
-_STEPPED = (*STATE_FIELDS, *FORCE_FIELDS, "sensordata")  # what a step leaves for the mirrors; a refresh gives the rest
+_STATE = (*STATE_FIELDS, "history")
+_STEPPED = (*_STATE, *FORCE_FIELDS, "sensordata")  # what a step leaves for the mirrors; a refresh gives the rest
 _OF_THE_INITIAL_STATE = {"qpos0", "body_pos", "body_quat", "eq_active0"}
 _OMP_PAUSE_SOFT = 1
 _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver statistics
@@ -35,7 +36,7 @@ _BYTES_PER_NUMBER = 600  # per degree of freedom and per body: the state, its mi
 class MujocoBackend(Backend):
     """The engine works in float64, so each field in use has a float32 mirror, updated by every call."""
 
-    capabilities = Capabilities(on_host=True, cameras=True)
+    capabilities = Capabilities(on_host=True, cameras=True, history=True)
 
     def __init__(
         self, model: mujoco.MjModel, num_envs: int, device: torch.device, num_threads: int | None = None, **_: Any
@@ -118,6 +119,8 @@ class MujocoBackend(Backend):
 
     def reset(self, mask: Tensor) -> None:
         ids = np.flatnonzero(mask.numpy())
+        if self._params.keys() & _OF_THE_INITIAL_STATE:
+            self._flush()
         if self._initial_state is None or self._params.keys() & _OF_THE_INITIAL_STATE:
             self._batch.reset(ids, stage=_NONE)
         else:  # the same, without waking the threads
@@ -126,7 +129,7 @@ class MujocoBackend(Backend):
         self._stale[ids] = True
         for name, (engine, array, _) in self._fields.items():
             if name in _STEPPED:
-                array[ids] = engine[ids] if name in STATE_FIELDS else 0.0
+                array[ids] = engine[ids] if name in _STATE else 0.0
 
     def refresh(self) -> None:
         self._flush()
@@ -145,7 +148,7 @@ class MujocoBackend(Backend):
                 array[ids] = np.where(self._refreshed_sensors, engine[ids], array[ids])
 
     def field(self, name: str) -> Tensor:
-        if name in (*STATE_FIELDS, *FORCE_FIELDS):
+        if name in (*_STATE, *FORCE_FIELDS):
             if name not in self._fields:
                 self._fields[name] = Mirror.of(self._batch.bind(name))
         elif name not in (derived := self._refresher.fields if self._refresher else {}):
@@ -184,7 +187,7 @@ class MujocoBackend(Backend):
         self._flush()
         arrays = {"engine": self._batch.state, "diverged": self._diverged, "overflow": self._overflow}
         arrays |= {f"param/{name}": mirror.engine for name, mirror in self._params.items()}
-        arrays |= {f"field/{name}": mirror.array for name, mirror in self._fields.items() if name not in STATE_FIELDS}
+        arrays |= {f"field/{name}": mirror.array for name, mirror in self._fields.items() if name not in _STATE}
         return {key: torch.tensor(array) for key, array in arrays.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:

@@ -21,7 +21,7 @@ _ENGINES_OWN = (
 
 
 class GpuStandIn(MujocoBackend):
-    capabilities = Capabilities(on_host=False, cameras=True)
+    capabilities = Capabilities(on_host=False, cameras=True, history=True)
 
     def __init__(
         self, gpu: PretendGpu, model: mujoco.MjModel, num_envs: int, device: torch.device, **options: Any

@@ -1,7 +1,6 @@
-"""Resolves a `Randomize` against a model: which numbers it changes, which follow them, and whether it can work."""
+"""Resolves a `Randomize` against a model: which numbers it changes, and which follow them."""
 
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,8 +10,9 @@ import torch
 from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
-from unilab.common.mjmodel import can_collide, model_field
+from unilab.common.mjmodel import model_field
 from unilab.config.env import Randomize
+from unilab.env.randomization.checks import check_values, warn_if_friction_is_hidden, warn_if_unused
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError, suggest
 
@@ -24,10 +24,11 @@ _KINDS = {kind: kind for kind in ("body", "geom", "site", "actuator", "tendon", 
     "mat": "material",
 }
 _DEFAULT_COLUMNS = {"geom_friction": (0,), "pair_friction": (0, 1), "actuator_gainprm": (0,), "actuator_biasprm": (2,)}
-_POSITIVE = ("body_mass", "body_inertia")
-_NOT_NEGATIVE = ("_friction", "_frictionloss", "_damping", "_armature", "_size")
-# An engine decides once, from the model, whether to compute these at all.
-_NEEDS_NOMINAL = ("body_gravcomp", "tendon_stiffness", "tendon_damping", "opt.density", "opt.viscosity")
+_UNIT_VECTORS = {
+    "jnt_axis": 3,
+    "light_dir": 3,
+    **{f"{x}quat": 4 for x in ("body_", "body_i", "geom_", "site_", "cam_")},
+}
 
 
 @dataclass
@@ -57,19 +58,18 @@ class Term:
             _scale_(rows, self.indices, ratio)
         else:
             old = rows.index_select(1, self.indices)
-            rows.index_copy_(1, self.indices, new := _combine(self.setting.op, old, drawn))
+            rows.index_copy_(1, self.indices, new := old + drawn if self.setting.op == "add" else drawn)
             if self.follower:
                 ratio = torch.where(old != 0, new / old, 1.0)
         if self.follower:
             _scale_(values[self.follower], self.followers, ratio.index_select(1, self.leaders))
+        if width := _UNIT_VECTORS.get(self.setting.field):  # as MuJoCo's compiler does
+            vectors = rows.view(len(rows), -1, width)
+            vectors /= vectors.norm(dim=2, keepdim=True).clamp_(min=1e-12)
 
 
 def _scale_(rows: Tensor, columns: Tensor, factors: Tensor) -> None:
     rows.scatter_reduce_(1, columns.expand_as(factors), factors, "prod")
-
-
-def _combine(op: str, nominal: Tensor, drawn: Tensor) -> Tensor:
-    return nominal * drawn if op == "scale" else nominal + drawn if op == "add" else drawn
 
 
 def resolve(setting: Randomize, all_settings: Sequence[Randomize], sim: Sim) -> Term:
@@ -82,25 +82,36 @@ def resolve(setting: Randomize, all_settings: Sequence[Randomize], sim: Sim) -> 
     if nominal.dtype.kind != "f" or field == "opt.timestep" or nominal.ndim > 2:
         raise ConfigError(f"Cannot randomize {field}: it is part of the model's structure. Choose a physical value.")
     rows, width = _rows(setting, model, len(nominal)), nominal.shape[1]
+    if not width:
+        raise ConfigError(f"Cannot randomize {field}: it is empty in this model. Drop that entry.")
     columns = np.array([*dict.fromkeys(setting.columns or ())] or _DEFAULT_COLUMNS.get(field) or range(width))
     if columns.min() < 0 or columns.max() >= width:
         raise ConfigError(f"Cannot randomize columns {setting.columns} of {field}: it has 0 to {width - 1}.")
-    chosen = torch.tensor(nominal[np.ix_(rows, columns)])
-    ends = torch.stack([_combine(setting.op, chosen, torch.full_like(chosen, end)) for end in setting.range]).numpy()
-    _check_effect(setting, model, rows, chosen.numpy(), ends.min(axis=0))
-    if field == "geom_friction":
-        _warn_if_friction_is_hidden(model, rows, ends.min(axis=0)[:, 0], ends.max(axis=0)[:, 0], all_settings)
+    ends = np.array([nominal[rows]] * 2)
+    for values, end in zip(ends, setting.range, strict=True):
+        values[:, columns] = {"scale": values[:, columns] * end, "add": values[:, columns] + end, "set": end}[
+            setting.op
+        ]
+    low, high = ends.min(axis=0), ends.max(axis=0)
+    check_values(setting, model, rows, nominal[rows], low, high)
+    warn_if_unused(setting, all_settings, model, rows)
+    if field == "geom_friction" and 0 in columns:
+        drawn = [_rows(other, model, model.ngeom) for other in all_settings if other.field == field]
+        warn_if_friction_is_hidden(model, rows, low[:, 0], high[:, 0], ~np.isin(range(model.ngeom), np.hstack(drawn)))
 
     follower, leaders, followers = None, np.arange(0), np.arange(0)
     if field == "body_mass" and setting.inertia:
         follower, leaders, followers = "body_inertia", np.arange(len(rows)).repeat(3), 3 * rows[:, None] + range(3)
-    elif field == "actuator_gainprm" and columns[0] == 0:
-        # A servo's force is gain * ctrl - gain * (position or velocity): scaling only the first moves its target.
-        gain, bias = model.actuator_gainprm[rows, :1], model.actuator_biasprm[rows, :3]
-        servos, terms = np.nonzero((bias == -gain) & (gain != 0))
-        servos, first = np.unique(servos, return_index=True)
-        follower, leaders = "actuator_biasprm", servos * len(columns)
-        followers = rows[servos] * model.actuator_biasprm.shape[1] + terms[first]
+    elif field == "actuator_gainprm" and 0 in columns:
+        # A servo's force is gain * ctrl + bias, so with the gain alone its target would move.
+        gain, bias = model.actuator_gainprm[rows, 0], model.actuator_biasprm[rows, :3]
+        is_plain = (model.actuator_gaintype[rows] == mujoco.mjtGain.mjGAIN_FIXED) & (gain != 0)
+        is_plain &= model.actuator_biastype[rows] == mujoco.mjtBias.mjBIAS_AFFINE
+        of_position = is_plain & (bias[:, 1] != 0)
+        of_velocity = is_plain & ~of_position & (bias[:, 2] != 0)
+        servos, terms = np.nonzero(np.c_[(of_position | of_velocity) & (bias[:, 0] != 0), of_position, of_velocity])
+        follower, leaders = "actuator_biasprm", servos * len(columns) + columns.tolist().index(0)
+        followers = rows[servos] * model.actuator_biasprm.shape[1] + terms
     indices = rows[:, None] * width + columns
     indices_, leaders_, followers_ = (sim.tensor(x.ravel(), torch.int64) for x in (indices, leaders, followers))
     return Term(setting, indices_, follower, leaders_, followers_)
@@ -111,65 +122,17 @@ def _rows(setting: Randomize, model: mujoco.MjModel, count: int) -> np.ndarray:
     if prefix not in _KINDS or (prefix == "actuator" and count != model.nactuator):
         if setting.names != ".*":
             raise ConfigError(f"The rows of {field} have no names. Leave names={setting.names!r} out.")
+        if not count:
+            raise ConfigError(f"Cannot randomize {field}: this model has none. Drop that entry.")
         return np.arange(count)
     owners = model.dof_jntid if prefix == "dof" else np.arange(count)
     names = [getattr(model, _KINDS[prefix])(int(owner)).name for owner in owners]
     matches = np.array([re.fullmatch(setting.names, name) is not None for name in names], bool)
     if prefix == "body":
-        matches &= model.body_mass > 0 if field in _POSITIVE else np.arange(count) > 0
-    elif prefix == "dof" and setting.names == ".*":
+        matches &= model.body_mass > 0 if field in ("body_mass", "body_inertia") else np.arange(count) > 0
+    elif prefix in ("dof", "jnt") and setting.names == ".*":
         matches &= model.jnt_type[owners] != mujoco.mjtJoint.mjJNT_FREE  # damping there would be drag on the base
     if not matches.any():
         hint = suggest(setting.names, set(names))
         raise ConfigError(f"Cannot randomize {field}: names={setting.names!r} matches no {_KINDS[prefix]}. {hint}")
     return np.flatnonzero(matches)
-
-
-def _check_effect(
-    setting: Randomize, model: mujoco.MjModel, rows: np.ndarray, nominal: np.ndarray, lowest: np.ndarray
-) -> None:
-    field = setting.field
-    if (field in _POSITIVE and lowest.min() <= 0) or (field.endswith(_NOT_NEGATIVE) and lowest.min() < 0):
-        raise ConfigError(
-            f"op={setting.op} with range={setting.range} takes {field} down to {lowest.min():g}. Narrow it."
-        )
-    if not nominal.any() and field in _NEEDS_NOMINAL:
-        raise ConfigError(f"Cannot randomize {field} from zero, which switches it off. Give it a value in the model.")
-    if field == "opt.wind" and not (model.opt.density or model.opt.viscosity):
-        raise ConfigError("Cannot randomize opt.wind in a vacuum. Give the model's <option> a density or a viscosity.")
-    if field in ("geom_pos", "geom_quat", "body_pos", "body_quat"):
-        bodies = model.geom_bodyid[rows] if field.startswith("geom") else rows
-        if ((model.body_weldid[bodies] == 0) & (model.body_mocapid[model.body_rootid[bodies]] < 0)).any():
-            raise ConfigError(f"Cannot randomize {field} of what is fixed to the world. Use a mocap body, or names=.")
-    if not nominal.any() and setting.op == "scale":
-        _warn(f"Scaling {field} of {setting.names!r} has no effect, because it is zero. Use op=add or op=set.")
-
-
-def _warn_if_friction_is_hidden(
-    model: mujoco.MjModel, geoms: np.ndarray, lowest: np.ndarray, highest: np.ndarray, settings: Sequence[Randomize]
-) -> None:
-    """A contact takes the friction of the geom with the higher priority, and by default of a tie the larger."""
-    fixed = np.ones(model.ngeom, bool)
-    for setting in settings:
-        if setting.field == "geom_friction":
-            fixed[_rows(setting, model, model.ngeom)] = False
-    partners, friction, mix = can_collide(model) & fixed, model.geom_friction[:, 0], int(model.opt.fricmix)
-    for geom, low, high in zip(geoms, lowest, highest, strict=True):
-        name = model.geom(geom).name or f"geom {geom}"
-        if geom in model.pair_geom1 or geom in model.pair_geom2:
-            _warn(f"The friction of {name!r} has no effect in its <pair> contacts. Randomize pair_friction instead.")
-            return
-        wins_tie = {mujoco.mjtFricMix.mjFRICMIX_MAX: friction > low, mujoco.mjtFricMix.mjFRICMIX_MIN: friction < high}
-        lead = model.geom_priority - model.geom_priority[geom]
-        hidden = partners[geom] & ((lead > 0) | ((lead == 0) & wins_tie.get(mujoco.mjtFricMix(mix), False)))
-        if hidden.any():
-            other = int(hidden.argmax())
-            _warn(
-                f"The friction of {model.geom(other).name or f'geom {other}'!r}, {friction[other]:g}, can hide the "
-                f"randomized geom_friction of {name!r}, {low:g} to {high:g}. Give {name!r} a higher priority."
-            )
-            return
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)

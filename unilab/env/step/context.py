@@ -1,6 +1,7 @@
 """`StepContext`: what stands behind a task's `Sim`, and is shared by the parts of a step."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from unilab.backends.base import Backend
 from unilab.common.torch_internals import write_count
 from unilab.env.sim import Sim
 from unilab.env.step.random_numbers import RandomNumbers
+from unilab.env.step.stale_reads import StaleReads
 from unilab.env.step.state_store import Lifetime, StateStore
 from unilab.env.step.touches import Touches
 from unilab.env.task import Task
@@ -24,6 +26,7 @@ class StepContext:
         may_branch: Reading a tensor's value costs no wait and spoils no graph, so work that no env needs is skipped.
         views: What `sim` has handed out for reading, by name.
         written: The state fields that `sim.write` has set since the last refresh.
+        refresh_after: The methods whose writes the task goes on to read derived fields of, each with such a field.
         reward_weights: The weights of the terms that were asked for so far, each of shape ().
     """
 
@@ -37,18 +40,56 @@ class StepContext:
         self.views: dict[str, Tensor] = {}
         self.written: set[str] = set()
         self.reward_weights: dict[str, Tensor] = {}
+        self.refresh_after: dict[str, str] = {}
+        self.reads_total_steps = False
         self._write_counts: dict[str, int] = {}
+        self._phase: str | None = None
+        self._stale_reads: StaleReads | None = None
         self.sim = Sim(self, dt)
 
     def call(self, phase: str, method: Callable[..., T], *args: object) -> T:
         """Run `method(sim, *args)` on its own stretch of the random numbers, and catch a write to a read-only view."""
         self.random.enter(phase)
+        self._phase = phase
         try:
-            result = method(self.sim, *args)
+            if self._stale_reads is None:
+                result = method(self.sim, *args)
+            else:
+                if phase == "observe":  # it runs again after the refresh, and for `final_obs` shows what physics left
+                    self._stale_reads.outdated_by.clear()
+                with self._stale_reads:
+                    result = method(self.sim, *args)
         finally:
             self.random.enter(None)
+            self._phase = None
         self.check_views(phase)
         return result
+
+    @property
+    def is_dry_run(self) -> bool:
+        return self._stale_reads is not None
+
+    def note_write(self, field: str, phase: str | None = None) -> None:
+        """Poses and sensors follow at once between steps, and where the task is known to read them next."""
+        self.written.add(field)
+        phase = phase or self._phase
+        if phase is None or phase in self.refresh_after:
+            self.backend.refresh()
+            self.backend.render()
+        elif self._stale_reads:
+            self._stale_reads.outdated_by[field] = phase
+
+    def note_refresh(self) -> None:
+        self.written.clear()
+        if self._stale_reads:
+            self._stale_reads.outdated_by.clear()
+
+    @contextlib.contextmanager
+    def looking_for_stale_reads(self) -> Iterator[None]:
+        self._stale_reads = StaleReads(self.backend.model, self.views)
+        yield
+        self.refresh_after, self.reads_total_steps = self._stale_reads.found, "total_steps" in self._stale_reads.used
+        self._stale_reads = None
 
     def view(self, name: str, source: Callable[[], Tensor]) -> Tensor:
         """A read-only view of `source()`, which is called only the first time."""

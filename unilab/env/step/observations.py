@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from unilab.backends.base import masked_copy_
+from unilab.common.memory import require_memory
 from unilab.env.faults.latch import Latch
 from unilab.env.layout import Layout, from_plain
 from unilab.env.step.context import StepContext
@@ -118,6 +119,10 @@ class Observations:
             self._images += [group] if pixels else []
             self._columns[group] = self._latch.columns("observation", widths)
             shape = (sum(widths.values()) * self._frame_count(group), *pixels)
+            # The latest and the final observation, the copies that a step returns, and those of the dry run.
+            require_memory(
+                sim.num_envs, 6 * 4 * math.prod(shape), sim.device, "obs_history" if self._history > 1 else ""
+            )
             self.latest[group] = store.allocate(f"env/obs/{group}", Lifetime.ENV, shape)
             self.final[group] = store.allocate(f"env/final_obs/{group}", Lifetime.ENV, shape)
         self._flat = {

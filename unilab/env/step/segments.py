@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from unilab.backends.base import MAX_STATE
-from unilab.common.torch_internals import is_view
+from unilab.common.memory import require_memory
 from unilab.config.env import EnvCfg
 from unilab.config.task_settings import class_defaults
 from unilab.config.validation import reject_unknown
@@ -21,6 +21,7 @@ from unilab.env.sim import Sim, describe
 from unilab.env.step.context import StepContext
 from unilab.env.step.observations import Observations
 from unilab.env.step.running_means import RunningMeans, stack_as_float
+from unilab.env.step.servo_start import ServoStart
 from unilab.env.step.state_store import Lifetime
 from unilab.env.step.term_checks import check_same_names, check_terms
 from unilab.errors import TaskError
@@ -62,6 +63,7 @@ class Segments:
         self._delays = cfg.action_delay if isinstance(cfg.action_delay, tuple) else (cfg.action_delay,) * 2
         self._delay = store.allocate("env/delay", Lifetime.ENV, dtype=torch.int64)  # `restart` draws it
         queue = max(2, self._delays[1] + 1), task.num_actions
+        require_memory(sim.num_envs, 8 * math.prod(queue), sim.device, "action_delay")
         self._actions = store.allocate("env/actions", Lifetime.EPISODE, queue)  # newest first
         sim.action = context.view("action", lambda: self._actions[:, 0])
         sim.last_action = context.view("last_action", lambda: self._actions[:, 1])
@@ -69,8 +71,8 @@ class Segments:
         self._action_columns = self.latch.columns("action", task.num_actions)
         self._ctrl_columns = self.latch.columns("ctrl", sim.model.nu)
         self._action_and_ctrl_columns = torch.cat([self._action_columns, self._ctrl_columns])
+        self._servo_start = ServoStart(context)
         self._reward_names: list[str] = []
-        self._zeros: dict[torch.dtype, Tensor] = {}
         self._divergence_reward = sim.tensor(cfg.divergence_reward)
 
     def act(self) -> None:
@@ -110,14 +112,18 @@ class Segments:
         context, sim, task, latch = self._context, self._sim, self._task, self.latch
         self._episode_step += 1
         self._total_steps += 1
-        context.written.clear()
         diverged = context.backend.diverged
 
         context.call("measure", task.measure)
+        # A term may be a buffer or a view that a later method changes, so each is copied as soon as it is returned.
         reasons = self._terms("terminations")
+        endings = torch.stack([diverged, latch.faulty, *reasons.values()])
         reward, rewards = self._reward(diverged)
         metrics = self._terms("metrics")
-        terminated = torch.stack([diverged, latch.faulty, *reasons.values()]).any(dim=0)
+        results = self.results or self._allocate_results(metrics)
+        check_same_names(metrics, self._metric_names, "metrics")
+        figures = {f"metric/{name}": results[f"metric/{name}"].copy_(value) for name, value in metrics.items()}
+        terminated = endings.any(dim=0)
         out_of_time = self._episode_step + self.head_start >= self.max_steps
         context.call("advance", task.advance, terminated, out_of_time & ~terminated)
 
@@ -129,8 +135,6 @@ class Segments:
         self._recorder.freeze(faulty := diverged | latch.faulty, written)
 
         # Each result is computed straight into its buffer, which saves a kernel.
-        results = self.results or self._allocate_results(metrics)
-        check_same_names(metrics, self._metric_names, "metrics")
         results["diverged"].copy_(diverged)
         terminated = torch.logical_or(terminated, faulty, out=results["terminated"])
         ended = torch.logical_or(terminated, out_of_time, out=self.ended)
@@ -141,12 +145,10 @@ class Segments:
         sound = ~diverged
         totals = {"episode_return": self._return, "episode_length": self._episode_step}
         episode = {name: torch.mul(total, ended, out=results[name]) for name, total in totals.items()}
-        figures = {}
-        for name, value in metrics.items():
-            figure = figures[f"metric/{name}"] = results[f"metric/{name}"]
-            torch.where(sound, value.to(figure.dtype), self._zeros[figure.dtype], out=figure)
+        for figure in figures.values():
+            figure.masked_fill_(diverged, 0)
         outcomes = {name: x for name, x in figures.items() if x.dtype == torch.bool}
-        outcomes |= {f"termination/{name}": x.bool() & sound for name, x in reasons.items()}
+        outcomes |= {f"termination/{name}": x.bool() & sound for name, x in zip(reasons, endings[2:], strict=True)}
         self.episode_means.add(episode | {"termination/time_limit": truncated} | outcomes, ended)
         self.step_means.add(rewards | {name: x for name, x in figures.items() if name not in outcomes}, sound)
 
@@ -161,13 +163,10 @@ class Segments:
         types |= {"episode_return": torch.float32, "episode_length": torch.int64}
         for name, dtype in (types | {f"metric/{name}": x.dtype for name, x in metrics.items()}).items():
             self.results[name] = self._context.store.allocate(f"env/result/{name}", Lifetime.ENV, dtype=dtype)
-            self._zeros[dtype] = self.results[name].new_zeros(())  # a Python number in `where` would cost a kernel
         return self.results
 
     def _terms(self, method: str) -> dict[str, Tensor]:
-        terms = check_terms(self._context.call(method, getattr(self._task, method)), method, self._sim.num_envs)
-        # `advance` may write to a state that a term is a view of.
-        return {name: term.clone() if is_view(term) and method != "rewards" else term for name, term in terms.items()}
+        return check_terms(self._context.call(method, getattr(self._task, method)), method, self._sim.num_envs)
 
     def _reward(self, diverged: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The finite sum, and the weighted terms under their names in the logs."""
@@ -211,7 +210,9 @@ class Segments:
         if self._delays[1]:
             delay = self._context.call("delay", Sim.randint, self._delays[0], self._delays[1] + 1, self._sim.num_envs)
             torch.where(self.ended, delay, self._delay, out=self._delay)
+        self._context.written.clear()
         self._context.call("reset", self._task.reset, self.ended.clone())
+        self._servo_start.apply(self.ended)
 
     def observe(self) -> None:
         self.observations.record_latest(self.ended)

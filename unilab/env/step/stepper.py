@@ -13,6 +13,8 @@ from unilab.env.randomization.randomizer import Randomizer
 from unilab.env.scene import Scene
 from unilab.env.step.context import StepContext
 from unilab.env.step.segments import Segments
+from unilab.env.step.stale_reads import ENGINES_RESET
+from unilab.env.task_attributes import LooseState
 from unilab.errors import NonFiniteError
 
 
@@ -32,6 +34,7 @@ class Stepper:
     graphs: Graphs
     run_part: Callable[[str, Callable[[], None]], None] = lambda name, work: work()
     """Runs each segment and each call of the backend. `unilab bench` puts a clock around them here."""
+    loose_state: LooseState = dataclasses.field(init=False)
     closed: bool = False
 
     def __post_init__(self) -> None:
@@ -40,13 +43,11 @@ class Stepper:
     @torch.no_grad()
     def step(self) -> None:
         self.context.check_views()
-        self.graphs.drop_if_changed(self.task)
+        self.graphs.drop_if_changed()
         if self.recorder.follow(self.segments.ctrl):
             self.graphs.replays.pop("record", None)
         self.segments.follow_reward_weights()
         self.monitor.poll()
-        if self.context.written:  # by the caller, and `act` may read what derives from that
-            self._refresh()
         if self.cfg.defer_finite_validation and not self.segments.strict:
             self.advance(self._replay)
         else:
@@ -84,6 +85,7 @@ class Stepper:
         if self.randomizer.redrawn:
             run(self.randomize)
         self.run_part("restore", lambda: self.backend.reset(self.segments.ended))
+        self.context.note_write(ENGINES_RESET, ENGINES_RESET)
         run(self.segments.restart)
         self._refresh()
 
@@ -102,11 +104,12 @@ class Stepper:
         elif not self.cfg.defer_finite_validation and not self.segments.strict:
             self.monitor.check()
         self.run_part("physics", lambda: self.context.touches.step_physics(ctrl, nsteps))
+        self.context.note_refresh()
 
     def _refresh(self) -> None:
         self.run_part("refresh", self.backend.refresh)
         self.run_part("render", self.backend.render)
-        self.context.written.clear()
+        self.context.note_refresh()
 
     def _advance_or_undo(self) -> None:
         """A step that may be refused before physics. Its bad action must not stay in the queue or the task."""

@@ -1,5 +1,7 @@
 """`Learner`: all that the training loop knows of an algorithm."""
 
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -7,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unilab.common.memory import free_memory
+from unilab.config.training import AlgoCfg
 from unilab.env.in_place import InPlaceEnv
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
@@ -74,6 +78,24 @@ class Learner(ABC):
                 f"{what} became non-finite in iteration {iteration}; the env's outputs were finite. "
                 "Lower algo.learning_rate, or scale very large rewards and observations down."
             ) from None
+
+
+def require_room_for_networks(env: TorchEnv, cfg: AlgoCfg, networks: int) -> None:
+    """Each weight also has a gradient, Adam's two moments, and copies in a checkpoint."""
+    weights, inputs = 0, 0
+    for shape in env.layout.shapes.values():
+        channels = [shape[0], *(cfg.cnn_channels if len(shape) > 1 else ())]
+        weights += 9 * sum(a * b for a, b in itertools.pairwise(channels))
+        inputs = max(inputs, channels[-1] * max(1, math.prod(shape[1:]) // 4 ** (len(channels) - 1)))
+    if memory := getattr(cfg, "rnn_size", 0):
+        weights, inputs = weights + 4 * memory * (inputs + memory), memory
+    weights += sum(a * b for a, b in itertools.pairwise([inputs, *cfg.hidden_dims, env.num_actions]))
+    if (needed := 4 * 8 * networks * weights) > (free := free_memory(env.device)):
+        raise ConfigError(
+            f"With algo.hidden_dims={cfg.hidden_dims}, the networks have {networks * weights:,} weights, and training "
+            f"them needs about {needed / 2**30:,.1f} GiB of memory on {env.device}, where {free / 2**30:,.1f} GiB is "
+            "free. Make the layers narrower, or the observations smaller."
+        )
 
 
 def prefixed(**parts: Mapping[str, Tensor]) -> dict[str, Tensor]:

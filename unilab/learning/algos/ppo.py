@@ -18,7 +18,7 @@ from unilab.config.training import PpoCfg
 from unilab.cuda.graphs import Graphs, Runner, State
 from unilab.env.layout import groups_seen_by
 from unilab.env.torch_env import TorchEnv
-from unilab.learning.algos.learner import Learner, Report, prefixed
+from unilab.learning.algos.learner import Learner, Report, prefixed, require_room_for_networks
 from unilab.learning.algos.optimizer import Adam
 from unilab.learning.algos.rollout import Minibatch, Rollout
 from unilab.learning.networks.models import (
@@ -42,9 +42,10 @@ class Ppo(Learner):
             group: layout.shapes[group] for x in ("actor", "critic") for group in groups_seen_by(x, layout.shapes)
         }
         floats = sum(map(math.prod, shapes.values())) * (1 + 2 / cfg.minibatches) + 5 * env.num_actions + 12
-        activations = 4 * sum(cfg.hidden_dims) / cfg.minibatches
+        activations = 4 * (sum(cfg.hidden_dims) + 4 * getattr(cfg, "rnn_size", 0)) / cfg.minibatches
         require_memory(env.num_envs, 4 * cfg.steps_per_env * (floats + activations), device, "algo.steps_per_env")
 
+        require_room_for_networks(env, cfg, 2)
         self.actor, self.critic = make_actor(layout, cfg).to(device), make_critic(layout, cfg).to(device)
         self._models: dict[str, Model] = {"actor": self.actor, "critic": self.critic}
         self.optimizer = Adam(self._models, cfg.learning_rate, cfg.max_grad_norm, extra=1)

@@ -16,7 +16,7 @@ from unilab.common.memory import require_memory
 from unilab.config.training import AlgoCfg, SacCfg
 from unilab.env.layout import Layout, groups_seen_by
 from unilab.env.torch_env import TorchEnv
-from unilab.learning.algos.learner import Learner, Report, prefixed
+from unilab.learning.algos.learner import Learner, Report, prefixed, require_room_for_networks
 from unilab.learning.algos.replay_buffer import load_replay, save_replay
 from unilab.learning.networks.builtin import Memory
 from unilab.learning.networks.models import Actor
@@ -36,6 +36,7 @@ class Sac(Learner):
         # A checkpoint needs room for a second copy of the buffer.
         require_memory(cfg.replay_capacity, 2 * transition, env.device, setting="algo.replay_capacity")
         require_memory(cfg.batch_size, activations, env.device, setting="algo.batch_size")
+        require_room_for_networks(env, cfg, 4)  # an actor, two critics and their targets
         algorithm = {
             "class_name": SAC,
             "num_updates": cfg.updates_per_step,

@@ -77,7 +77,9 @@ class Checkpoint:
         try:
             return load_model(self.files.__getitem__, self.run["versions"]["mujoco"])
         except (OSError, EOFError, KeyError, ValueError, zlib.error) as error:
-            raise ConfigError(f"Cannot read the run's model for {self.path}: {error}. Restore it from a copy.") from None
+            raise ConfigError(
+                f"Cannot read the run's model for {self.path}: {error}. Restore it from a copy."
+            ) from None
 
 
 def columns_of(history: History) -> list[str]:

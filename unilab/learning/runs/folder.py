@@ -58,19 +58,20 @@ class RunFolder:
     @property
     def path(self) -> Path:
         """Where it is now. A folder that was renamed is followed, and one that cannot be found is made again."""
+        claimed = Path(self._lock.lock_file).parent  # in full, since the working folder may change
         linked = Path(os.path.realpath(f"/proc/self/fd/{self._marker}")).parent
-        for candidate in (self._path, Path(self._lock.lock_file).parent, linked):
+        for candidate in (self._path, claimed, linked):
             with contextlib.suppress(OSError):
                 if os.path.samestat((candidate / ".lock").stat(), os.fstat(self._marker)):
                     break
         else:
-            candidate = _new_folder(Path(self._lock.lock_file).parent)
+            candidate = _new_folder(claimed)
             self.close()
             self._claim(candidate)
-            self._path = Path()
-        if candidate != self._path:
-            log.warning("The run's folder was moved or deleted. Training carries on in %s.", candidate)
-            self._path = candidate
+            log.warning("The run's folder is gone. Training carries on in a new one, %s.", candidate)
+        if candidate is linked:
+            log.warning("The run's folder was moved. Training carries on in %s.", candidate)
+        self._path = candidate
         return candidate
 
     def write(self, what: str, work: Callable[[Path], object]) -> None:
@@ -116,12 +117,13 @@ class RunFolder:
 
 def require_unused(run_dir: str | None) -> None:
     """A lock and partly written files are all that a start leaves if it fails before its first checkpoint."""
-    if run_dir and (folder := Path(run_dir).expanduser()).exists():
-        if folder.is_file() or any(x.name != ".lock" and x.suffix != ".partial" for x in folder.iterdir()):
-            resume = ", or resume that run with resume=" if folder.is_dir() and checkpoints_in(folder) else ""
-            raise ConfigError(
-                f"run_dir={run_dir} exists and is not empty, and a run never overwrites. Choose a new folder{resume}."
-            )
+    if not run_dir or not (folder := Path(run_dir).expanduser()).exists():
+        return
+    if folder.is_file() or any(x.name != ".lock" and x.suffix != ".partial" for x in folder.iterdir()):
+        resume = ", or resume that run with resume=" if folder.is_dir() and checkpoints_in(folder) else ""
+        raise ConfigError(
+            f"run_dir={run_dir} exists and is not empty, and a run never overwrites. Choose a new folder{resume}."
+        )
 
 
 def _new_folder(wanted: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Where a run's figures go: metrics.csv, TensorBoard's files, a picture of the curves and, if asked, Weights & Biases."""
+"""Where a run's figures go: metrics.csv, TensorBoard's files, a picture and, if asked, Weights & Biases."""
 
 import csv
 import os
@@ -46,7 +46,9 @@ class Logs:
                 self._wandb = wandb.init(**where, config=config, resume="allow")
             except wandb.Error as error:
                 advice = "Run `wandb login`, or set WANDB_MODE=offline"
-                raise ConfigError(f"Weights & Biases did not start: {error} {advice}; then resume={folder.path}.") from None
+                raise ConfigError(
+                    f"Weights & Biases did not start: {error} {advice}; then resume={folder.path}."
+                ) from None
             self._wandb.define_metric("*", step_metric="env_steps")  # its own step could not go back at a resume
 
     def add_latest(self) -> None:
@@ -91,7 +93,7 @@ class Logs:
 
 
 def _draw_curves(history: History, path: Path) -> None:
-    tags, history = columns_of(history), history[::-max(1, len(history) // 2000)]
+    tags, history = columns_of(history), history[:: -max(1, len(history) // 2000)]
     panels = {title: chosen for start, title in _PANELS.items() if (chosen := [x for x in tags if x.startswith(start)])}
     if not panels:
         return

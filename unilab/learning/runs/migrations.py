@@ -19,11 +19,13 @@ def from_version_1(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
     config, learner, ranks = checkpoint["config"], checkpoint["learner"], checkpoint["ranks"]
     try:
         record = json.loads((folder / "run.json").read_bytes())
-        files = {x: (folder / x).read_bytes() for x in ("model.mjb.gz", "model.mjz", "task.py") if (folder / x).exists()}
+        files = {
+            x: (folder / x).read_bytes() for x in ("model.mjb.gz", "model.mjz", "task.py") if (folder / x).exists()
+        }
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"A checkpoint of version 1 needs the rest of its run, and {folder} is damaged or is not that run: {error}. "
-            "Put the checkpoint back, or restore the run from a copy."
+            f"A checkpoint of version 1 needs the rest of its run, and {folder} is damaged or is not that run: "
+            f"{error}. Put the checkpoint back, or restore the run from a copy."
         ) from None
     if config["algo"]["name"] != "sac":
         learner = ppo_state_from_rsl_rl(learner)
@@ -37,7 +39,10 @@ def from_version_1(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
         "dt": env["sim_dt"] * env["decimation"],  # run.json has that of the latest resume
     }
     weights = {"reward_weights": config["task"]["reward_weights"]}
+    if _is_legged(config):  # its policy saw a gap as level with the lowest ground
+        config = config | {"task": {"void_depth": 0.0} | config["task"]}
     return checkpoint | {
+        "config": config,
         "layout": layout,
         "run": {key: record[key] for key in ("id", "versions", "needs_build")},
         "files": files,
@@ -50,7 +55,11 @@ def from_version_1(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
 def probably_inferred(config: Settings) -> Settings:
     """Version 1 did not record what was inferred. These are what `velocity` may have derived from other settings."""
     keys = ("sim_dt", "decimation", "height", "gait_seconds", "swing_height")
-    return dict.fromkeys(keys) if config["task"].keys() >= {"robot", "pose", *keys} else {}
+    return dict.fromkeys(key for key in keys if key in config["task"]) if _is_legged(config) else {}
+
+
+def _is_legged(config: Settings) -> bool:
+    return bool(config["task"].keys() >= {"robot", "feet", "pose", "height", "collisions", "keep_solver", "terrain"})
 
 
 def history_from_events(folder: Path, iteration: int, env_steps: int) -> list[dict[str, float]]:

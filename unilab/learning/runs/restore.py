@@ -50,16 +50,19 @@ def restore_env(checkpoint: Checkpoint, saved: SavedTask, cfg: EnvCfg, roles: Se
 
 def _as_seen_by(role: str, layout: PlainLayout) -> str:
     groups = groups_seen_by(role, layout["shapes"])
-    terms = [f"{group} observations {layout['observations'][group]} of shape {layout['shapes'][group]}" for group in groups]
+    terms = [
+        f"{group} observations {layout['observations'][group]} of shape {layout['shapes'][group]}" for group in groups
+    ]
     return f"{', '.join(terms)} and {layout['num_actions']} actions"
 
 
 def continue_curriculum(checkpoint: Checkpoint, env: TorchEnv, rank: int = 0) -> None:
     """Start new episodes at the stage that training had reached."""
-    if names := load_curriculum(stepper_of(env), checkpoint.ranks[rank % len(checkpoint.ranks)]["env"]):
-        steps = f"sim.total_steps={int(env.sim.total_steps)}"
-        stage = ", ".join([steps, *(name for name in names if name != "env/total_steps")])
-        log.info("Any curriculum carries on from the checkpoint's stage: %s.", stage)
+    names = load_curriculum(stepper_of(env), checkpoint.ranks[rank % len(checkpoint.ranks)]["env"])
+    others = [name for name in names if name != "env/total_steps"]
+    if others or (names and stepper_of(env).context.reads_total_steps):
+        stage = ", ".join([f"sim.total_steps={int(env.sim.total_steps)}", *others])
+        log.info("The curriculum carries on from the checkpoint's stage: %s.", stage)
 
 
 def rank_state(learner: "Learner") -> RankState:
@@ -110,4 +113,6 @@ def resume(checkpoint: Checkpoint, saved: SavedTask, cfg: TrainCfg, learner: "Le
 
 def misfit(checkpoint: Checkpoint, error: Exception) -> ConfigError:
     cause = " ".join(str(error).split())[:200]
-    return ConfigError(f"{checkpoint.path} does not fit its task ({cause}). Undo any edits, or name another checkpoint.")
+    return ConfigError(
+        f"{checkpoint.path} does not fit its task ({cause}). Undo any edits, or name another checkpoint."
+    )

@@ -54,15 +54,23 @@ def with_changes(
     if original:
         built, model = _built(source, wanted | (inferred if is_recorded else {}), cfg.seed)
         is_edited = source.code != original.code or model_bytes(model) != model_bytes(checkpoint.model())
-        settings["task"] |= {key: built[key] for key in inferred}
+        settings["task"] |= {key: built[key] for key in inferred if key in built}
     elif inferred and _changed(stored, wanted) - {"reward_weights", "randomize"}:
         settings["task"] |= _inferred_anew(source, stored, wanted, inferred, cfg.seed)
+
+    if cleared := [key for key in given["task"] if wanted[key] is None and stored.get(key) is not None]:
+        built, _ = _built(source, settings["task"] | overrides, cfg.seed)
+        inferred |= {key: None for key in cleared if built[key] is not None}
+        settings["task"] |= {key: built[key] for key in cleared}
 
     task = _task(source, settings["task"])
     changed = _changed(stored, now := plain_settings(task))
     randomize = overrides.get("randomize", now["randomize"])
     randomizes_anew = bool(randomize) and randomize != config["env"]["randomize"]
-    changes_scene = is_edited or randomizes_anew or bool(changed - set(setting_names(TaskSettings)))
+    needs_own_time_step = "sim_dt" in changed and now["sim_dt"] is None  # the stored model has the run's
+    changes_scene = (
+        is_edited or randomizes_anew or needs_own_time_step or bool(changed - set(setting_names(TaskSettings)))
+    )
     changes = [f"task.{key}" for key in sorted(changed - {"reward_weights"})]
     changes += ["the task's code or model"] if is_edited else []
     return SavedTask(source, task, settings, inferred, changes, changes_scene)
@@ -87,7 +95,9 @@ def _inferred_anew(source: TaskSource, stored: Settings, wanted: Settings, infer
         if before[key] == stored[key]:
             following[key] = after[key]
         elif before[key] != after[key] and following.get(key, stored[key]) == stored[key]:
-            log.warning("task.%s stays as it was trained. To have it inferred from the new settings, set it to null.", key)
+            log.warning(
+                "task.%s stays as it was trained. To have it inferred from the new settings, set it to null.", key
+            )
     return following
 
 

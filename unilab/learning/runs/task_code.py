@@ -4,10 +4,12 @@ import ast
 import contextlib
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from unilab.config.inferred import was_built
-from unilab.config.task_registry import TaskSource, find_task, task_file, task_names
+from unilab.config.task_registry import TaskChoice, TaskSource, find_task, task_file, task_names
 from unilab.config.task_settings import TaskSettings, create_task, plain_settings
 from unilab.errors import ConfigError
 from unilab.learning.runs.checkpoint import Checkpoint
@@ -16,6 +18,7 @@ FROM_A_SCRIPT = b"# The parts of a script that its task needs.\n"
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef)
 _IMPORTS = (ast.Import, ast.ImportFrom)
+_KINDS = (_IMPORTS, _DEFINITIONS)
 _handed_over: dict[str, type[TaskSettings] | TaskSettings] = {}  # in this process, by the run's id
 
 
@@ -34,18 +37,19 @@ def made_findable(source: TaskSource) -> TaskSource:
             return TaskSource(cls, f"{cls.__module__}:{name}")
         with contextlib.suppress(OSError, SyntaxError):
             code = vars(module).get("__source__") or Path(file).read_bytes()
-            if code := _parts_for(name, code) if module.__name__ == "__main__" else code:
+            if code := _parts_for(name, code, vars(module)) if module.__name__ == "__main__" else code:
                 return TaskSource(cls, f"{Path(file).resolve()}:{name}", code)
     needs = (
-        f"{name} was defined in a notebook, in a function or amid a script's other work, so the run has no copy of it. "
-        f"Define it again, and pass it: unilab.load(RUN, task={name}). Or save it in a file, and add task=FILE.py:{name}."
+        f"{name} was defined in a notebook or a function, or needs values of a script's that cannot be stored, so the "
+        f"run has no copy of it. Define it again, and pass it: unilab.load(RUN, task={name}). Or save it in a file, "
+        f"and add task=FILE.py:{name}."
     )
     return TaskSource(cls, f"{cls.__module__}:{cls.__qualname__}", to_load=needs)
 
 
 def remember(run_id: str, source: TaskSource) -> None:
     """So that this process can load a run that could not store its task's code."""
-    if source.to_load or (source.code or b"").startswith(FROM_A_SCRIPT):
+    if source.to_load:
         is_plain = isinstance(source.template, type) or _follows_from_its_settings(source.template)
         _handed_over[run_id] = source.task_class if is_plain else create_task(source.template, {})
 
@@ -53,8 +57,8 @@ def remember(run_id: str, source: TaskSource) -> None:
 def stored_task(checkpoint: Checkpoint) -> TaskSource:
     config, needs = checkpoint.config, checkpoint.run.get("to_load")
     name, code = config["task_class"], checkpoint.files.get("task.py")
-    if (template := _handed_over.get(checkpoint.run["id"])) is not None:
-        return TaskSource(template, name, code, needs)
+    if source := trained_here(checkpoint):
+        return source
     if needs:
         for known in [config["task_name"], name] if config["task_name"] in task_names() else [name]:
             with contextlib.suppress(ConfigError):
@@ -68,48 +72,78 @@ def stored_task(checkpoint: Checkpoint) -> TaskSource:
     raise ConfigError(f"Cannot find the task of {checkpoint.path}: {needs}")
 
 
+def stand_in_for(checkpoint: Checkpoint, task: TaskChoice) -> TaskSource:
+    """The task that the user has named for a run. Only one of their own can be replaced."""
+    config, source = checkpoint.config, made_findable(find_task(task))
+    is_the_users = task_file(config["task_class"]) or checkpoint.run.get("to_load") or ":" not in config["task_class"]
+    is_shipped = (source.name or "").startswith("unilab.tasks.")
+    is_the_same = source.name == config["task_class"] and (not isinstance(task, str) or task == config["task_name"])
+    if not is_the_same and (is_shipped or not (is_the_users or source.task_class.__name__ in config["task_class"])):
+        raise ConfigError(f"A run fixes its task: this one has task={config['task_name']}, not {task}. Drop that.")
+    return source
+
+
+def trained_here(checkpoint: Checkpoint) -> TaskSource | None:
+    """For a run that could not store its task's code, the class or the object that this process trained."""
+    template, name = _handed_over.get(checkpoint.run["id"]), checkpoint.config["task_class"]
+    return None if template is None else TaskSource(template, name, None, checkpoint.run.get("to_load"))
+
+
 def _follows_from_its_settings(task: TaskSettings) -> bool:
     settings = plain_settings(task)
+    create_task(task, settings)  # an attribute may have been set to a bad value
     try:
         twin = vars(create_task(type(task), settings))
     except ConfigError:
         return False
-    names = (twin if was_built(task) else vars(task)).keys() - settings.keys()  # `setup` has added attributes of its own
+    names = (
+        twin if was_built(task) else vars(task)
+    ).keys() - settings.keys()  # `setup` has added attributes of its own
     return all(repr(vars(task).get(name)) == repr(twin.get(name)) for name in names)
 
 
-def _parts_for(class_name: str, script: bytes) -> bytes | None:
-    """The imports, definitions and assignments that the class needs. Running the whole script would train again.
+def _parts_for(class_name: str, script: bytes, live: dict[str, object]) -> bytes | None:
+    """The class with the definitions and imports that it needs, and the `live` values of its constants.
 
-    None if other statements have a hand in those values, as a loop or `table.append(x)` does.
+    Running the whole script would train again. None if a value cannot be written down, or a definition is ambiguous.
     """
-    statements, needed = ast.parse(script).body, {class_name, "*", "annotations"}
-    while True:
-        kept = [x for x in statements if _bound_by(x) & needed]
-        used = {node.id for x in kept for node in ast.walk(x) if isinstance(node, ast.Name)}
-        if used <= needed:
-            break
-        needed |= used
-    plain = all(isinstance(x, (*_DEFINITIONS, *_IMPORTS, ast.Assign, ast.AnnAssign)) for x in kept)
-    values = {name for x in kept if not isinstance(x, _IMPORTS) for name in _bound_by(x)}
-    nodes = [node for x in statements if x not in kept for node in ast.walk(x)]
-    changed = [x.value for x in nodes if isinstance(x, ast.Attribute | ast.Subscript) and isinstance(x.ctx, ast.Store)]
-    changed += [x.value.func for x in nodes if isinstance(x, ast.Expr) and isinstance(x.value, ast.Call)]
-    roots = {ast.unparse(x).partition(".")[0].partition("[")[0] for x in changed}
-    roots |= {name for x in nodes if isinstance(x, ast.Global) for name in x.names}
-    trains = any(isinstance(x, ast.Call) and ast.unparse(x.func).endswith("train") for y in kept for x in ast.walk(y))
-    if not plain or trains or roots & values or any(getattr(x, "level", 0) for x in kept):
+    nodes = list(_outside_definitions(ast.parse(script)))
+    changed = {ast.unparse(x.value) for x in nodes if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store)}
+    kept: dict[ast.stmt, None] = {x: None for x in nodes if isinstance(x, _IMPORTS) and _binds(x, "*", "annotations")}
+    constants, needed = [], [class_name]
+    for name in needed:  # which grows
+        found = [x for x in nodes if isinstance(x, (*_IMPORTS, *_DEFINITIONS)) and _binds(x, name)]
+        if any(isinstance(x, ast.Name) and x.id == name and isinstance(x.ctx, ast.Store) for x in nodes):
+            if name in live:
+                constants.append(_assignment(name, live[name]))
+        elif any(isinstance(x, _DEFINITIONS) for x in found) and (len(found) > 1 or name in changed):
+            return None
+        else:
+            kept |= dict.fromkeys(found)
+            needed += sorted({x.id for own in found for x in ast.walk(own) if isinstance(x, ast.Name)} - set(needed))
+    if None in constants or any(getattr(x, "level", 0) for x in kept) or not any(_binds(x, class_name) for x in kept):
         return None
-    return FROM_A_SCRIPT + ast.unparse(ast.Module(kept, [])).encode() + b"\n"
+    imports, definitions = ([ast.unparse(x) for x in nodes if x in kept and isinstance(x, kind)] for kind in _KINDS)
+    return FROM_A_SCRIPT + "\n".join([*imports, *filter(None, constants), *definitions, ""]).encode()
 
 
-def _bound_by(node: ast.AST) -> set[str]:
-    """The global names that a top-level statement sets."""
-    if isinstance(node, _DEFINITIONS):
-        return {node.name}
-    if isinstance(node, ast.alias):
-        return {node.asname or node.name.partition(".")[0]}
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        return {node.id}
-    children = () if isinstance(node, ast.comprehension) else ast.iter_child_nodes(node)
-    return {name for child in children for name in _bound_by(child)}
+def _outside_definitions(node: ast.AST) -> Iterator[Any]:
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, (*_DEFINITIONS, ast.comprehension)):
+            yield from _outside_definitions(child)
+
+
+def _binds(statement: Any, *names: str) -> bool:
+    if isinstance(statement, _DEFINITIONS):
+        return statement.name in names
+    return any((alias.asname or alias.name.partition(".")[0]) in names for alias in statement.names)
+
+
+def _assignment(name: str, value: object) -> str | None:
+    if isinstance(value, Path):
+        return f"import pathlib\n{name} = pathlib.Path({str(value.resolve())!r})"
+    with contextlib.suppress(ValueError, SyntaxError):
+        ast.literal_eval(repr(value))
+        return f"{name} = {value!r}"
+    return None

@@ -11,6 +11,7 @@ from unilab.tasks.parts import enable_contact_forces
 
 class Ant(Runner):
     model_file = "ant.xml"
+    clipped = {"cfrc_ext": 1.0}
 
     decimation: Count = 5
     max_episode_seconds: Positive = 50.0

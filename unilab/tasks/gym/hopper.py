@@ -10,6 +10,7 @@ from unilab.tasks.gym.runner import Runner
 
 class Hopper(Runner):
     model_file = "hopper.xml"
+    clipped = {"qvel": 10.0}
 
     decimation: Count = 4
     max_episode_seconds: Positive = 8.0

@@ -1,9 +1,10 @@
 """What Gymnasium's five runners share: a model from its package, raw controls, and a reward for moving along x."""
 
 from importlib.resources import files
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import mujoco
+import numpy as np
 from torch import Tensor
 
 from unilab.env.sim import Sim
@@ -14,6 +15,8 @@ class Runner(Task):
     """The action is the control. As in Gymnasium, MuJoCo clips it to its range, and the reward sees it unclipped."""
 
     model_file: ClassVar[str]
+    clipped: ClassVar[dict[str, float]] = {}
+    """The observation terms that are clipped, with their limits."""
 
     def build(self) -> mujoco.MjSpec:
         return mujoco.MjSpec.from_file(str(files("gymnasium") / "envs" / "mujoco" / "assets" / self.model_file))
@@ -36,3 +39,16 @@ class Runner(Task):
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
         return {"x_velocity": self.speed}
+
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        """Each term is the end of the `MjData` field of its name, flattened, as in Gymnasium."""
+        model, terms = sim.model, {}
+        names = [model.joint(joint).name for joint in range(model.njnt)]
+        widths = {"qpos": np.diff([*model.jnt_qposadr, model.nq]), "qvel": np.diff([*model.jnt_dofadr, model.nv])}
+        for name, values in self.observe(sim)["policy"].items():
+            size, limit = values[0].numel(), self.clipped.get(name)
+            formula = f"the last {size} numbers of MjData.{name}" + (", within ±clip" if limit else "")
+            terms[name] = {"units": "SI, with angles in rad", "formula": formula, "clip": limit}
+            if name in ("qpos", "qvel", "qfrc_actuator"):
+                terms[name]["joints"] = np.repeat(names, widths.get(name, widths["qvel"]))[-size:].tolist()
+        return {"observations": terms}

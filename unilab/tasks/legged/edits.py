@@ -8,7 +8,7 @@ import numpy as np
 from unilab.errors import ConfigError
 from unilab.tasks.ground import ignore_default_pose
 
-_IMU = "unilab_imu"
+IMU = "unilab_imu"
 _NET_FORCE = 3  # a contact sensor's reduce="netforce", which on a GPU needs no sorting
 
 
@@ -72,13 +72,13 @@ def replace_sensors(
         owner = spec.body(model.body(body).name)
         ignore_default_pose(owner.add_site(name=name, pos=local, quat=data.xquat[body] * [1, -1, -1, -1], **shape))
 
-    add_site(_IMU, base, centre)
-    on_site("position", kinds.mjSENS_FRAMEPOS, _IMU)
-    on_site("velocity", kinds.mjSENS_VELOCIMETER, _IMU)
-    on_site("gyro", kinds.mjSENS_GYRO, _IMU)
-    on_site("forward", kinds.mjSENS_FRAMEXAXIS, _IMU)
+    add_site(IMU, base, centre)
+    on_site("position", kinds.mjSENS_FRAMEPOS, IMU)
+    on_site("velocity", kinds.mjSENS_VELOCIMETER, IMU)
+    on_site("gyro", kinds.mjSENS_GYRO, IMU)
+    on_site("forward", kinds.mjSENS_FRAMEXAXIS, IMU)
     world = {"objtype": objects.mjOBJ_XBODY, "objname": "world"}
-    spec.add_sensor(name="up", type=kinds.mjSENS_FRAMEZAXIS, **world, reftype=objects.mjOBJ_SITE, refname=_IMU)
+    spec.add_sensor(name="up", type=kinds.mjSENS_FRAMEZAXIS, **world, reftype=objects.mjOBJ_SITE, refname=IMU)
     for index, geoms in enumerate(soles):
         body, name = int(model.geom_bodyid[geoms].max()), f"foot{index}"
         add_site(f"unilab_{name}", body, data.geom_xpos[geoms].mean(axis=0))

@@ -33,11 +33,13 @@ def require_free_to_walk(model: mujoco.MjModel, base: int) -> None:
             raise ConfigError(f'The <equality> {name} ties the robot to the world. Give it active="false".')
 
 
-def has_ground_under(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> bool:
+def has_ground(model: mujoco.MjModel, data: mujoco.MjData, base: int, height: float) -> bool:
+    """Whether something fixed is under the robot, or is wide enough to stand on. Smaller things are only obstacles."""
     geoms = ground_geoms(model)
     low, high = bounds(model, data, geoms)
     under = ((low <= data.xpos[base]) & (data.xpos[base] <= high))[:, :2].all(axis=1)
-    return bool((under | (model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE)).any())
+    is_wide = ((high - low)[:, :2] >= 3 * height).all(axis=1)
+    return bool((under | is_wide | (model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE)).any())
 
 
 def set_colliders(

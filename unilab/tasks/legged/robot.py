@@ -13,10 +13,10 @@ import mujoco
 import numpy as np
 from pydantic import Field
 
-from unilab.config.env import Count, Positive, Randomize
+from unilab.config.env import MAX_SUBSTEPS, Randomize, Substeps
 from unilab.env.task import Task
 from unilab.errors import ConfigError, suggest
-from unilab.tasks.ground import FLOOR, add_floor, ground_geoms
+from unilab.tasks.ground import FLOOR, VOID_DEPTH, add_floor, ground_geoms
 from unilab.tasks.legged import anatomy, edits, physics, servos, stance
 from unilab.tasks.legged.servos import PerJoint
 from unilab.tasks.robots import load_robot
@@ -31,7 +31,9 @@ MIN_HEIGHT = 0.55
 
 _DEFAULT_ROBOT = Path(__file__).parents[1] / "models" / "quadruped.xml"
 _Names = Annotated[list[str], Field(min_length=1)]
-_Gain = Annotated[float, Field(ge=0)]
+_Gain = Annotated[float, Field(ge=0, le=1e7)]
+_Stiffness = Annotated[float, Field(gt=0, le=1e7)]
+_Reach = Annotated[float, Field(gt=0, le=100)]
 
 
 @dataclass
@@ -58,11 +60,11 @@ class LeggedTask(Task):
     """The joints that actions drive, in order. Servos hold the robot's other driven joints in the standing pose."""
     pose: PerJoint | None = None
     """Standing angles, in rad."""
-    height: Positive | None = None
+    height: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
     """Of the base above the ground when standing, in m."""
-    kp: Positive | dict[str, Positive] | None = None
+    kp: _Stiffness | dict[str, _Stiffness] | None = None
     kd: _Gain | dict[str, _Gain] | None = None
-    action_scale: Positive | dict[str, Positive] | None = None
+    action_scale: _Reach | dict[str, _Reach] | None = None
     """How far an action of 1 moves a joint's target from the standing pose."""
     collisions: Literal["feet", "all"] = "feet"
     """Which of the robot's colliders stay on. With "feet", a fall is told from the base's height and tilt."""
@@ -70,8 +72,10 @@ class LeggedTask(Task):
     """Keep the model's integrator, solver and friction cone, in place of faster ones."""
     terrain: Terrain | None = None
     """Generated ground, in place of the scene's."""
+    void_depth: Annotated[float, Field(ge=0, le=100)] = VOID_DEPTH
+    """Where there is no ground, it reads as this far below the lowest ground, in m."""
 
-    decimation: Count | None = None  # type: ignore[assignment]
+    decimation: Substeps | None = None  # type: ignore[assignment]
     randomize: list[Randomize] | None = None  # type: ignore[assignment]
 
     def build(self) -> mujoco.MjSpec:
@@ -119,7 +123,7 @@ class LeggedTask(Task):
 
         source = "the legs' geometry, for want of a keyframe" if key is None else f"keyframe {model.key(key).name!r}"
         draft.report |= {"forward": f"the base's {self.forward} axis", "feet": ", ".join(self.feet)}
-        draft.report["pose"] = f"from {source}{', then task.pose' * (self.pose is not None)}"
+        draft.report["pose"] = f"from {source}{'' if self.pose is None else ', then task.pose'}"
         inferred = {model.joint(j).name: data.joint(j).qpos[0] for j in anatomy.actuators_by_joint(model, base)}
         self.pose = servos.per_joint(self.pose, inferred, "pose")
         for joint, angle in self.pose.items():
@@ -190,7 +194,7 @@ class LeggedTask(Task):
         own = [x for x in draft.spec.actuators if not _drives_another_robot(draft.model, x.id, draft.base)]
         odd = [actuator.name or actuator.target for actuator in own if actuator.target not in usable]
         if not usable or (odd and self.joints is None):
-            way_out = ", or leave them out by listing the joints to drive in task.joints=[A,B]" * bool(usable)
+            way_out = ", or leave them out by listing the joints to drive in task.joints=[A,B]" if usable else ""
             raise ConfigError(
                 f"The actuators {odd} are not motors or servos on a hinge or slide joint. Replace them{way_out}."
             )
@@ -207,10 +211,11 @@ class LeggedTask(Task):
         ground, feet = [geoms[geom] for geom in ground_geoms(model)], [geoms[geom] for geom in soles]
         others = [geoms[geom] for geom in np.setdiff1d(anatomy.solid_geoms(model, draft.base), soles)]
         physics.set_colliders(spec, ground, feet, others, self.collisions == "feet")
+        solid = [""] if self.terrain else [x.name for x in ground if x.type != mujoco.mjtGeom.mjGEOM_PLANE]
         for geom in ground if self.terrain else ():
             spec.delete(geom)
         report["ground"] = "the scene's own"
-        if self.terrain or not physics.has_ground_under(model, draft.data, draft.base):
+        if self.terrain or not physics.has_ground(model, draft.data, draft.base, self.height or 0):
             add_floor(spec)
             report["ground"] = "generated terrain" if self.terrain else "a floor was added"
 
@@ -220,6 +225,12 @@ class LeggedTask(Task):
         report["colliders"] += "are off (task.collisions=all keeps them)" if self.collisions == "feet" else "are on"
         if self.randomize is None:
             self.randomize = _usual_randomization(self.base or "", [geom.name for geom in feet], self.height or 0)
+        sized = [x.names for x in self.randomize if x.field == "geom_size"]
+        if any(re.fullmatch(x, name) for x in sized for name in solid):
+            message = (
+                "Ground heights are surveyed once, and do not follow a random geom_size. Name only the robot's geoms."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         report["randomize"] = ", ".join(f"{x.field} {x.op} {list(x.range)}" for x in self.randomize) or "nothing"
 
     def _set_time_step(self, draft: _Draft) -> None:
@@ -230,6 +241,10 @@ class LeggedTask(Task):
             shake = np.array([self.action_scale.get(actuator.target, 0) for actuator in spec.actuators])
             self.decimation = self.decimation or physics.fewest_substeps(spec.compile(), 0, shake)
             self.sim_dt = physics.CONTROL_PERIOD / self.decimation
+        if not self.decimation and physics.CONTROL_PERIOD / self.sim_dt > MAX_SUBSTEPS:
+            raise ConfigError(
+                f"At sim_dt={self.sim_dt}, an action takes over {MAX_SUBSTEPS:,} physics steps. Raise it."
+            )
         self.decimation = self.decimation or max(1, round(physics.CONTROL_PERIOD / self.sim_dt))
         report["time step"] = f"sim_dt {model.opt.timestep:g} -> {self.sim_dt:g} s, decimation {self.decimation}"
         report["solver"] = f"{', '.join(changes)} (task.keep_solver=true keeps them)" if changes else "the model's"

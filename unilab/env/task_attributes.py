@@ -1,0 +1,165 @@
+"""State that a task keeps outside `sim.buffer`: in its attributes, and in their lists, dicts and helper objects."""
+
+import collections
+import contextlib
+import copy
+import dataclasses
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unilab.common.python_state import python_state
+from unilab.common.torch_internals import write_count
+from unilab.env.step.state_store import StateStore
+
+_DEPTH = 6
+_LONGEST = 1000  # a longer list is taken to be data
+_OPAQUE = (Tensor, np.ndarray, type, ModuleType, logging.Logger)
+
+Value = Tensor | int | float | str | None
+
+
+class Slot(NamedTuple):
+    owner: Any
+    """The dict or the list that holds it."""
+    key: Any
+    value: Any
+
+
+def slots(task: object) -> dict[str, Slot]:
+    """By paths such as "filter.total" and "goals[0]"."""
+    found: dict[str, Slot] = {}
+    seen = {id(task)}
+
+    def visit(owner: Any, path: str, is_object: bool, depth: int) -> None:
+        for key, value in list(owner.items() if isinstance(owner, dict) else enumerate(owner)):
+            name = f"{path}.{key}".lstrip(".") if is_object else f"{path}[{key!r}]"
+            found[name] = Slot(owner, key, value)
+            if depth and id(value) not in seen and not isinstance(value, _OPAQUE) and not _is_the_envs(value):
+                if isinstance(value, dict | list | tuple | collections.deque) and len(value) <= _LONGEST:
+                    seen.add(id(value))
+                    visit(value, name, False, depth - 1)
+                elif isinstance(getattr(value, "__dict__", None), dict):
+                    seen.add(id(value))
+                    visit(vars(value), name, True, depth - 1)
+
+    visit(vars(task), "", True, _DEPTH)
+    return found
+
+
+def _is_the_envs(value: object) -> bool:
+    return type(value).__module__.startswith(("unilab.env.", "unilab.backends.", "unilab.config.inferred"))
+
+
+class AttributeWatch:
+    """Tells when a value changes that a graph holds as a constant: a number, a text, or which tensor is meant."""
+
+    def __init__(self, task: object) -> None:
+        self._task = task
+        self.note()
+
+    def note(self) -> None:
+        self._slots = slots(self._task)
+        self._sizes = {id(x): (x, len(x)) for x in (vars(self._task), *(slot.owner for slot in self._slots.values()))}
+        self._sizes |= {id(x): (x, 0) for _, _, x in self._slots.values() if isinstance(x, dict | list) and not x}
+        self._values = self._read()
+
+    def changed(self) -> str | None:
+        """The first such value's path. It runs in every step, so it first looks for any other object at all."""
+        with contextlib.suppress(LookupError):
+            is_whole = all(len(owner) == size for owner, size in self._sizes.values())
+            if is_whole and all(owner[key] is value for owner, key, value in self._slots.values()):
+                return None
+        return next((name for name, value in self._read().items() if value != self._values.get(name)), None)
+
+    def _read(self) -> dict[str, object]:
+        containers = (dict, list, tuple)  # their items have slots of their own
+        return {
+            name: python_state(len(x) if isinstance(x, containers) else x)
+            for name, (_, _, x) in slots(self._task).items()
+        }
+
+
+@contextlib.contextmanager
+def undone_afterwards(task: object, store: StateStore) -> Iterator[None]:
+    """Around a dry run. Tensors that it changes in place join the store, so that they are checkpointed."""
+    before = slots(task)
+    tensors = {name: (write_count(x), x.clone()) for name, (_, _, x) in before.items() if isinstance(x, Tensor)}
+    copied = (list, set, collections.deque, np.ndarray)
+    contents = {name: copy.copy(x) for name, (_, _, x) in before.items() if isinstance(x, copied)}
+    yield
+    grown = []
+    for name, saved in contents.items():
+        value = before[name].value
+        if isinstance(value, np.ndarray):
+            if value.flags.writeable:
+                value[...] = saved
+        elif len(value) != len(saved) or isinstance(value, collections.deque):
+            grown += [] if python_state(list(value)) == python_state(list(saved)) else [name]
+            value.clear()
+            (value.update if isinstance(value, set) else value.extend)(saved)
+    for name, (owner, key, value) in before.items():
+        is_new_buffer = isinstance(owner, dict) and any(owner.get(key) is x for x in store.tensors.values())
+        if isinstance(owner, dict | list) and not is_new_buffer:
+            owner[key] = value
+        if name in tensors and write_count(value) != tensors[name][0]:
+            store.adopt(f"task/{name}", value.copy_(tensors[name][1]))
+    for name in grown:
+        message = (
+            f"The task changes self.{name} in each step, and no checkpoint can hold it. Keep it in a sim.buffer()."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class LooseState:
+    """The tensors, arrays and numbers that the task has replaced since its env was built. Settings are not state."""
+
+    def __init__(self, task: Any) -> None:
+        self._task = task
+        self._first = {name: _kept(slot.value) for name, slot in self._slots().items()}
+
+    def save(self) -> dict[str, Value]:
+        changed = {name: x for name, (_, _, x) in self._slots().items() if not _same(x, self._first.get(name))}
+        return {name: _stored(value) for name, value in changed.items()}
+
+    def load(self, saved: Mapping[str, Value], device: torch.device) -> None:
+        for name, (owner, key, now) in self._slots().items():
+            value: Any = saved.get(name, self._first.get(name, now))
+            if isinstance(now, np.ndarray):
+                owner[key] = now if _same(now, value := np.array(np.asarray(value), now.dtype)) else value
+            else:
+                owner[key] = value.to(device, copy=True) if name in saved and isinstance(value, Tensor) else value
+
+    def _slots(self) -> dict[str, Slot]:
+        others = {"_before_post_init", *(field.name for field in dataclasses.fields(self._task))}
+        return {
+            name: slot
+            for name, slot in slots(self._task).items()
+            if name.partition(".")[0].partition("[")[0] not in others
+            and isinstance(slot.owner, dict | list)
+            and (isinstance(slot.value, Value) or getattr(getattr(slot.value, "dtype", None), "kind", "O") in "bif")
+        }
+
+
+def _kept(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _same(value: Any, other: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return isinstance(other, np.ndarray) and (value.shape, value.tobytes()) == (other.shape, other.tobytes())
+    return value is other or python_state(value) == python_state(other)
+
+
+def _stored(value: Any) -> Value:
+    """In a form that loads with `weights_only=True`."""
+    if isinstance(value, Tensor | np.ndarray):
+        return torch.as_tensor(value).detach().clone()
+    plain: Value = value.item() if isinstance(value, np.generic) else getattr(value, "value", value)  # an enum's
+    return plain
