@@ -54,3 +54,14 @@ def test_a_mistake_in_the_command_is_no_finding(capsys):
     assert "task=NAME" in cli_error(capsys, "check")
     assert "Did you mean 'cartpole'" in cli_error(capsys, "check", "task=cartpoel")
     assert "dog.xml does not exist" in cli_error(capsys, "check", "task=velocity", "task.robot=dog.xml")
+
+
+def test_a_start_state_that_the_model_does_not_allow_gets_a_note(capsys):
+    Path("bad.py").write_text(
+        "import support\nclass Bad(support.Box):\n"
+        "    xml = support.BOX.replace('damping=', 'range=\"-10 10\" damping=')\n"
+        "    def setup(self, sim):\n        self.start = sim.tensor([0, 0, 0.02, 1, 0, 0, 0, 0.5])\n"
+        "    def reset(self, sim, mask):\n        sim.write('qpos', self.start, mask)\n"
+    )
+    notes = " ".join(cli(capsys, "check", "task=bad.py:Bad", "backend=cpu")["notes"])
+    assert "floor inside box by 0.030" in notes and "joint swing past its range by 0.325" in notes

@@ -48,6 +48,14 @@ def test_start_noise_keeps_within_a_joints_range():
     assert -0.01 <= angles.min() < 0 and 0.08 < angles.max() <= 0.1
 
 
+def test_no_foot_starts_in_the_ground():
+    sim = make(QUADRUPED, num_envs=200, action_scale=0.4).sim
+    data = mujoco.MjData(sim.model)
+    for data.qpos[:] in sim.qpos:
+        mujoco.mj_fwdPosition(sim.model, data)
+        assert data.contact.dist.min(initial=0) > -0.001
+
+
 def test_a_gap_reads_as_a_deep_drop_and_no_robot_starts_over_it():
     env = make(QUADRUPED.replace("<worldbody>", f"<worldbody>{PLATFORMS}"), height_scan=True)
     xy = torch.tensor([[-1.0, 0], [0, 0], [1, 0], [9, 9]])

@@ -94,7 +94,7 @@ def check(args: argparse.Namespace) -> dict[str, Any]:
     check_backend_name(other := asked or "mjwarp")
     job = _task_config([*args.settings, "backend=cpu"], args.config_dir)
     from unilab.diagnostics.check.findings import check as find
-    from unilab.diagnostics.check.findings import warp_speed_notes
+    from unilab.diagnostics.check.findings import notes as find_notes
     from unilab.diagnostics.check.line_tracing import ADVICE
 
     others = [] if other in ("cpu", "auto") else [other]
@@ -109,7 +109,9 @@ def check(args: argparse.Namespace) -> dict[str, Any]:
     for x in findings:
         code = linecache.getline(x.file, x.line).strip()
         print(f"{x.file}:{x.line}: {x.kind}: {x.detail}\n    {code}\n    {ADVICE[x.kind]}".rstrip())
-    notes = [] if any(x.kind == "error" for x in findings) else warp_speed_notes(_fresh(job), job.env)
+    notes = (
+        [] if any(x.kind in ("error", "wrong shape") for x in findings) else find_notes(lambda: _fresh(job), job.env)
+    )
     for note in notes:
         print(f"Note: {note}")
     compared = "".join(f", and {name} agrees with cpu" for name in others)

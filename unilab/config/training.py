@@ -64,6 +64,7 @@ class RecurrentPpoCfg(PpoCfg):
 
 @dataclass(kw_only=True)
 class SacCfg(AlgoCfg):
+    steps_per_env: _Repeats
     updates_per_step: _Repeats
     batch_size: _Size
     replay_capacity: _Size

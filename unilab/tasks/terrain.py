@@ -15,7 +15,7 @@ from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from unilab.config.env import Checked, Positive
+from unilab.config.env import Checked
 from unilab.env.sim import Sim
 from unilab.tasks.ground import add_ground
 
@@ -24,6 +24,7 @@ TILE = 6.0  # m: one period, and a margin for the feet and the height scan
 _CELL = 0.25  # m, of the heightfields
 _TREAD = 0.4  # m
 _STEPS = 4
+_Height = Annotated[float, Field(gt=0, le=100)]
 _COLOURS = ([0.55, 0.6, 0.65, 1], [0.7, 0.72, 0.75, 1])
 
 
@@ -38,8 +39,8 @@ class Terrain(Checked):
     )
     levels: Annotated[int, Field(ge=1, le=16)] = 4
     slope_degrees: Annotated[float, Field(gt=0, le=45)] = 12.0
-    step_height: Positive = 0.06
-    bump_height: Positive = 0.06
+    step_height: _Height = 0.06
+    bump_height: _Height = 0.06
     """From the lowest to the highest, in m, with one bump every 25 cm."""
 
     def add_to(self, spec: mujoco.MjSpec, rng: np.random.Generator) -> None:

@@ -119,6 +119,10 @@ class Velocity(LeggedTask):
         self.foot_rest = sim.tensor(feet[:, 2])
         self.footprint = sim.tensor(np.r_[feet[:, :2] - stand.body(self.base).xpos[:2], [[0, 0]]])
         self.foot_phase = sim.tensor(math.pi * _alternate(feet - feet.mean(axis=0)))
+        lifts = np.zeros((len(self.feet) + 1, 3, model.nv))  # of each foot, by each joint; the last row stays zero
+        for index in range(len(self.feet)):
+            mujoco.mj_jacSite(model, stand, lifts[index], None, model.sensor(f"foot{index}_position").objid[0])
+        self._foot_drops = sim.tensor(-lifts[:, 2, model.jnt_dofadr[joints]].T)
         grid = np.meshgrid(np.linspace(-0.9, 0.9, 7), np.linspace(-0.6, 0.6, 5))
         self.scan_points = sim.tensor(np.stack(grid, axis=-1).reshape(-1, 2) * math.sqrt(self.height))
 
@@ -219,6 +223,7 @@ class Velocity(LeggedTask):
             sim.write("act", self.stand_act, mask)
 
         xy, z = self._start_position.expand(sim.num_envs, -1).split(2, dim=1)
+        z = z + (noise @ self._foot_drops).amax(dim=1, keepdim=True)  # so that the noise puts no foot in the ground
         if self.curriculum:
             xy = self.curriculum.start_positions(sim)
         half_yaw = sim.uniform(-math.pi / 2, math.pi / 2, (sim.num_envs, 1))

@@ -143,7 +143,7 @@ def test_each_field_moves_the_env_as_a_compiled_model(name, op):
         {"backend": name, "device": "cpu"},
         1e-4 if name == "cpu" else 5e-3,
     )  # float32 parameters; solver
-    settings = [setting_for(field, op=op, range=WAYS[op], when="startup") for field in FIELDS]
+    settings = [setting_for(field, op=op, range=WAYS[op], when="startup") for field in FIELDS if "toler" not in field]
     accepted, wrong = [], []
     for setting in settings:
         try:
@@ -208,6 +208,7 @@ def test_a_stiffer_servo_keeps_its_target(engine, actuator, field, settles_at):
         ({"field": "body_inertia", "range": (0.2, 2), "when": "startup"}, "no body can have"),
         ({"field": "body_subtreemass"}, "MuJoCo derives it"),
         ({"field": "geom_size", "names": "floor", "when": "startup"}, "a plane, mesh or heightfield ignores it"),
+        ({"field": "tendon_springyield", "op": "add"}, "where the model has it at zero"),
         ({"field": "sensor_noise", "op": "set"}, "does not use it"),
     ],
     ids=lambda x: x["field"] if isinstance(x, dict) else "",

@@ -12,6 +12,7 @@ from unilab.backends.registry import choose_backend
 from unilab.config.env import EnvCfg
 from unilab.diagnostics.check.gpu_stand_in import GpuStandIn
 from unilab.diagnostics.check.line_tracing import Finding, WatchedContext, WatchedGpu, is_the_tasks, locate
+from unilab.diagnostics.check.start_states import start_state_notes
 from unilab.env.building import build_stepper
 from unilab.env.layout import Layout, to_plain
 from unilab.env.scene import build_scene
@@ -41,6 +42,12 @@ def check(make_task: Callable[[], Task], cfg: EnvCfg, other_backends: list[str])
     except Exception as error:  # the task's own code may raise anything
         found_later = [_from_error(task, error)]
     return sorted({*watched.findings.values(), *found_later})
+
+
+def notes(make_task: Callable[[], Task], cfg: EnvCfg) -> list[str]:
+    """What is no fault, but worth knowing."""
+    on_the_cpu = dataclasses.replace(cfg, num_envs=_NUM_ENVS, backend="cpu", device=None, graphs="off", compile=False)
+    return start_state_notes(TorchEnv(make_task(), on_the_cpu)) + warp_speed_notes(make_task(), cfg)
 
 
 def warp_speed_notes(task: Task, cfg: EnvCfg) -> list[str]:

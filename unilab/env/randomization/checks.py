@@ -14,11 +14,9 @@ from unilab.errors import ConfigError
 _POSITIVE = ("body_mass", "body_inertia")
 _NOT_NEGATIVE = ("friction", "loss", "damping", "armature", "size", "stiffness", "delay", "density", "viscosity")
 # An engine decides once, from the model, whether to compute these at all.
-_NEEDS_NOMINAL = (
-    *("body_gravcomp", "tendon_stiffness", "tendon_damping", "opt.density", "opt.viscosity"),
-    *("geom_surfacevel", "geom_adhesion", "pair_adhesion", "geom_fluid", "actuator_armature", "actuator_damping"),
-    *("actuator_dampingpoly", "tendon_armature", "actuator_delay", "sensor_delay", "sensor_interval"),
-)
+_NEEDS_NOMINAL = ("body_gravcomp", "tendon_stiffness", "tendon_damping", "opt.density", "opt.viscosity")
+_MAY_NEED_NOMINAL = ("geom_surfacevel", "geom_adhesion", "pair_adhesion", "geom_fluid", "sensor_interval")
+_MAY_NEED_NOMINAL_IN_EACH_ROW = ("actuator_armature", "actuator_damping", "jnt_springyield", "tendon_springyield")
 _DERIVED = ("body_subtreemass", "body_margin", "bvh_aabb", "geom_aabb", "geom_rbound", "dof_length")
 _UNUSED = ("sensor_noise", "cam_ipd", "opt.sleep_tolerance", "opt.o_", "key_")
 # The field that must not be zero in a row, for this one to count there, and the MJCF attribute that sets it.
@@ -51,6 +49,9 @@ def check_values(
         raise ConfigError(f"{cause} down to {least:g}. Narrow it.")
     if not nominal.any() and drawn.any() and field in _NEEDS_NOMINAL:
         raise ConfigError(f"Cannot randomize {field} from zero, which switches it off. Give it a value in the model.")
+    in_rows = field.startswith(_MAY_NEED_NOMINAL_IN_EACH_ROW) and (drawn.any(axis=1) & ~nominal.any(axis=1)).any()
+    if in_rows or (field in _MAY_NEED_NOMINAL and drawn.any() and not nominal.any()):
+        _warn(f"An engine may ignore {field} where the model has it at zero. Give it a value in the model.")
     if field == "opt.wind" and not (model.opt.density or model.opt.viscosity):
         raise ConfigError("Cannot randomize opt.wind in a vacuum. Give the model's <option> a density or a viscosity.")
     if field in ("geom_pos", "geom_quat", "body_pos", "body_quat"):

@@ -62,7 +62,7 @@ def _entries(model: mujoco.MjModel, actuator: int) -> dict[str, list[int]]:
     is_slewed = gain == _GAIN.mjGAIN_PID and model.actuator_dynprm[actuator, 1] > 0
     samples, width = int(model.actuator_history[actuator, 0]), int(model.actuator_ctrlnum[actuator])
     first = int(model.actuator_historyadr[actuator]) + 2 + samples  # after a cursor and the samples' times
-    is_delayed = model.actuator_delay[actuator] > 0 and dynamics != _DYNAMICS.mjDYN_INTEGRATOR  # which takes a speed
+    is_delayed = samples > 0 and dynamics != _DYNAMICS.mjDYN_INTEGRATOR  # which takes a speed
     return {
         "act": [int(model.actuator_actadr[actuator])] if is_servo and (dynamics in _FOLLOWING or is_slewed) else [],
         "history": list(range(first, first + samples * width, width)) if is_servo and is_delayed else [],
