@@ -118,6 +118,10 @@ class Velocity(LeggedTask):
         feet = np.array([stand.sensor(f"foot{i}_position").data for i in range(len(self.feet))])
         self.foot_rest = sim.tensor(feet[:, 2])
         self.footprint = sim.tensor(np.r_[feet[:, :2] - stand.body(self.base).xpos[:2], [[0, 0]]])
+        corners = (
+            sim.tensor([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]]) * 0.25 * self.height
+        )  # start noise moves a foot
+        self._around_feet = (self.footprint[:, None] + corners).flatten(0, 1)
         self.foot_phase = sim.tensor(math.pi * _alternate(feet - feet.mean(axis=0)))
         lifts = np.zeros((len(self.feet) + 1, 3, model.nv))  # of each foot, by each joint; the last row stays zero
         for index in range(len(self.feet)):
@@ -230,7 +234,7 @@ class Velocity(LeggedTask):
         cos, sin = half_yaw.cos(), half_yaw.sin()
         if self.ground.level is None:
             heading = torch.cat([cos.square() - sin.square(), 2 * cos * sin], dim=1)
-            z = z + self.ground(xy[:, None] + _turned(self.footprint, heading)).amax(dim=1, keepdim=True)
+            z = z + self.ground(xy[:, None] + _turned(self._around_feet, heading)).amax(dim=1, keepdim=True)
         elif self.ground.level:
             z = z + self.ground.level
         quat = torch.addcmul(cos * self._facing_ahead, sin, self._facing_back)
