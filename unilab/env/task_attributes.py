@@ -90,7 +90,8 @@ class AttributeWatch:
 def undone_afterwards(task: object, store: StateStore) -> Iterator[None]:
     """Around a dry run. Tensors that it changes in place join the store, so that they are checkpointed."""
     before = slots(task)
-    tensors = {name: (write_count(x), x.clone()) for name, (_, _, x) in before.items() if isinstance(x, Tensor)}
+    writable = {name: x for name, (_, _, x) in before.items() if isinstance(x, Tensor) and not x.is_inference()}
+    tensors = {name: (write_count(x), x.clone()) for name, x in writable.items()}
     copied = (list, set, collections.deque, np.ndarray)
     contents = {name: copy.copy(x) for name, (_, _, x) in before.items() if isinstance(x, copied)}
     yield
@@ -105,7 +106,8 @@ def undone_afterwards(task: object, store: StateStore) -> Iterator[None]:
             value.clear()
             (value.update if isinstance(value, set) else value.extend)(saved)
     for name, (owner, key, value) in before.items():
-        is_new_buffer = isinstance(owner, dict) and any(owner.get(key) is x for x in store.tensors.values())
+        now = owner.get(key) if value is None and isinstance(owner, dict) else None
+        is_new_buffer = any(now is x for x in store.tensors.values())  # allocated on first use, which cannot be undone
         if isinstance(owner, dict | list) and not is_new_buffer:
             owner[key] = value
         if name in tensors and write_count(value) != tensors[name][0]:
