@@ -18,8 +18,10 @@ EPISODES = 30
 policy = onnxruntime.InferenceSession(sys.argv[1])
 meta = {key: json.loads(text) for key, text in policy.get_modelmeta().custom_metadata_map.items()}
 terms = {term["name"]: term for term in meta["observations"]["obs"]}
-if "fall" not in meta.get("task", {}) or not all(term["formula"] for term in terms.values()):
-    sys.exit("This needs a `velocity` policy with that task's own observations, exported by a recent unilab.")
+if not (meta.get("task", {}).get("fall") and meta["action_scale"] and meta["held"]) or not all(
+    term["formula"] for term in terms.values()
+):
+    sys.exit("This needs a `velocity` policy with that task's own observations, actions and falls. Export it again?")
 task, settings, period = meta["task"], meta["task_settings"], meta["control_period"]
 
 # The stock model, with its own time step, solver and collisions.
@@ -30,7 +32,7 @@ spec = mujoco.MjSpec.from_file(str(scene))
 for kind, elements in {"body": spec.bodies, "joint": spec.joints}.items():
     for index, element in enumerate(elements):
         element.name = element.name or f"{kind}{index}"  # as unilab names them
-if not spec.worldbody.geoms:
+if not task["has_own_ground"] and all(geom.type != mujoco.mjtGeom.mjGEOM_PLANE for geom in spec.worldbody.geoms):
     spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], contype=-1, conaffinity=-1)
 frame = terms["gyro"]["frame"]  # it need not be the base's own: it is level when the robot stands
 if not spec.body(frame["body"]).joints:
@@ -57,6 +59,8 @@ data, site = mujoco.MjData(model), model.site("policy_imu").id
 ours = np.arange(model.nactuator)[-len(servos["kp"]) :]
 targets = data.ctrl[-len(ours) :]
 model.geom_group = (model.body_weldid[model.geom_bodyid] == 0) & (model.geom_contype | model.geom_conaffinity != 0)
+model.geom_rgba[:, 3] = model.mat_rgba[:, 3] = 1  # rays see the fixed colliders alone, even invisible ones
+model.geom_size[model.geom_type == mujoco.mjtGeom.mjGEOM_PLANE, :2] = 0  # and planes without end
 
 
 def ground_height(xy):

@@ -61,8 +61,18 @@ def test_a_gap_reads_as_a_deep_drop_and_no_robot_starts_over_it():
     xy = torch.tensor([[-1.0, 0], [0, 0], [1, 0], [9, 9]])
     assert env.task.ground(xy).tolist() == pytest.approx([0, -2, 0, -2], abs=1e-5)
     scan = env.get_observations()["policy"][:, env.layout.observations["policy"]["height_scan"]]
-    assert scan.max() == pytest.approx(2, abs=0.02) and (env.sim.qpos[:, 0] < -0.65).all()
+    assert scan.max() == pytest.approx(2, abs=0.04) and (env.sim.qpos[:, 0] < -0.65).all()
     assert not any(env.step(constant(env)).terminated.any() for _ in range(50))
+
+
+def test_no_robot_starts_astride_a_cliff():
+    env = make(
+        QUADRUPED.replace(
+            "<worldbody>",
+            '<worldbody><geom type="plane" pos="0 0 -3" size="0 0 1"/>' + PLATFORMS.replace("-1.4", "-1.0"),
+        )
+    )
+    assert not any(env.step(constant(env)).terminated.any() for _ in range(50)) and (env.sim.qpos[:, 2] > 0).all()
 
 
 def test_a_released_policy_goes_on_seeing_a_gap_as_it_did():
@@ -105,6 +115,7 @@ def exported(capsys, task="velocity", options=CALM, **settings):
         ('actuatorfrcrange="-4 8"', "", 'position joint="x" gear="-2" forcerange="-3 3"', [-3, 2]),
         ("", 'actuatorfrcrange="-5 5"', 'position tendon="t"', [-5, 5]),
         ("", "", 'general joint="x" gainprm="3" ctrlrange="-1 2"', [-3, 6]),
+        ("", "", 'general joint="x" dyntype="filter" gainprm="5" ctrlrange="-1 1"', [-5, 5]),
         ("", "", 'position joint="x" ctrlrange="-1 2"', None),
     ],
 )
@@ -177,10 +188,18 @@ def as_motors(spec):
     spec.keys[0].ctrl = np.zeros(12)
 
 
-@pytest.mark.parametrize(("kp", "falls"), [(None, 0), (0.5, 30)])
-def test_the_deployment_example_drives_motors_and_tells_a_collapse(kp, falls, capsys):
+@pytest.mark.parametrize(
+    ("kp", "scenery", "falls"),
+    [
+        (None, PLATFORMS.replace("/>", ' rgba="0 0 0 0"/>'), 0),
+        (None, '<geom type="sphere" pos="5 0 0" size="0.1"/>', 0),
+        (0.5, "", 30),
+    ],
+    ids=["over a gap", "with no floor", "too weak"],
+)
+def test_the_deployment_example_drives_motors_and_tells_a_collapse(kp, scenery, falls, capsys):
     pytest.importorskip("onnxruntime")
-    Path("robot.xml").write_text(edited(as_motors))
+    Path("robot.xml").write_text(edited(as_motors).replace("<worldbody>", f"<worldbody>{scenery}"))
     options = CALM | {"kp": kp, "action_scale": 0.01, "command_seconds": 0.7, "height_scan": True}
     options["joints"] = re.findall(r'<joint name="(\w+knee)"', QUADRUPED)
     path, _ = exported(

@@ -49,7 +49,7 @@ class PpoCfg(AlgoCfg):
     desired_kl: _Scale | None
     reward_scale: _Scale
     lam: _Share
-    clip: Annotated[float, Field(gt=0, le=1e30)]
+    clip: Annotated[float, Field(gt=0, le=1e12)]
     entropy_coef: _Weight
     value_coef: _Weight
     max_grad_norm: Annotated[float, Field(gt=0, le=1e30)]

@@ -17,6 +17,7 @@ from unilab.config.task_settings import copy_task
 from unilab.cuda.graphs import Graphs, Runner, run_eagerly
 from unilab.env.faults.monitor import Monitor
 from unilab.env.faults.recorder import Recorder
+from unilab.env.loose_state import LooseState
 from unilab.env.randomization.randomizer import Randomizer
 from unilab.env.saved_state import restore, snapshot
 from unilab.env.scene import build_scene, silence_mujoco
@@ -25,7 +26,7 @@ from unilab.env.step.segments import Segments
 from unilab.env.step.stale_reads import ENGINES_RESET
 from unilab.env.step.stepper import Stepper
 from unilab.env.task import Task
-from unilab.env.task_attributes import AttributeWatch, LooseState, undone_afterwards
+from unilab.env.task_attributes import AttributeWatch, undone_afterwards
 from unilab.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ def build_stepper(
                 _segments_that_refresh(context),
             )
     recorder.clear()
-    stepper.loose_state = LooseState(task)
+    stepper.loose_state = LooseState(context)
     stepper.reset()
     watch.note()
     _by_task_id[id(task)] = stepper
@@ -121,7 +122,7 @@ def _dry_run(stepper: Stepper, run: Runner, steps: int = 3) -> None:
 def _leaving_no_trace(stepper: Stepper) -> Iterator[None]:
     store = stepper.context.store
     state, known = snapshot(stepper), set(store.tensors)
-    with undone_afterwards(stepper.task, store):
+    with undone_afterwards(stepper.context):
         yield
     store.rewind(known)
     restore(stepper, state)

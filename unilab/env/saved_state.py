@@ -7,8 +7,8 @@ from typing import NotRequired, TypedDict
 import torch
 from torch import Tensor
 
+from unilab.env.loose_state import Stored, curriculum_of
 from unilab.env.step.stepper import Stepper
-from unilab.env.task_attributes import Value
 from unilab.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,8 @@ class EnvState(TypedDict):
     tensors: dict[str, Tensor]
     reward_weights: NotRequired[dict[str, float]]
     """The task's setting. A curriculum may have moved the weights in `tensors` away from it."""
-    task: NotRequired[dict[str, Value]]
-    """What the task keeps in attributes that it replaces, rather than in buffers."""
+    task: NotRequired[dict[str, Stored]]
+    """What the task keeps in its attributes, rather than in buffers."""
 
 
 def snapshot(stepper: Stepper) -> dict[str, Tensor]:
@@ -75,7 +75,7 @@ def load_state(stepper: Stepper, state: EnvState) -> None:
             raise ConfigError(f"This env state does not fit: {key} differs. Use the same task, num_envs and settings.")
     with torch.inference_mode(False), torch.no_grad():
         restore(stepper, saved)
-        stepper.loose_state.load(state.get("task", {}), stepper.sim.device)
+        stepper.loose_state.load(state.get("task", {}))
         _apply_own_weights(stepper, state)
     stepper.monitor.restart()
 
@@ -83,8 +83,8 @@ def load_state(stepper: Stepper, state: EnvState) -> None:
 def load_curriculum(stepper: Stepper, state: EnvState) -> list[str]:
     """Start new episodes at the stage that an env with other settings reached. Returns what was taken over."""
     changed = stepper.context.store.load_curriculum(under("buffer/", state["tensors"]))
-    counters = {name: x for name, x in state.get("task", {}).items() if not getattr(x, "ndim", 0)}
-    stepper.loose_state.load(stepper.loose_state.save() | counters, stepper.sim.device)
+    counters = curriculum_of(state.get("task", {}))
+    stepper.loose_state.load(stepper.loose_state.save() | counters)
     _apply_own_weights(stepper, state)
     stepper.reset()
     return [*changed, *counters]

@@ -3,10 +3,10 @@
 import collections
 import contextlib
 import copy
-import dataclasses
+import enum
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,13 +16,11 @@ from torch import Tensor
 
 from unilab.common.python_state import python_state
 from unilab.common.torch_internals import write_count
-from unilab.env.step.state_store import StateStore
+from unilab.env.step.context import StepContext
 
 _DEPTH = 6
 _LONGEST = 1000  # a longer list is taken to be data
-_OPAQUE = (Tensor, np.ndarray, type, ModuleType, logging.Logger)
-
-Value = Tensor | int | float | str | None
+_OPAQUE = (enum.Enum, Tensor, np.ndarray, type, ModuleType, logging.Logger)
 
 
 class Slot(NamedTuple):
@@ -57,6 +55,18 @@ def _is_the_envs(value: object) -> bool:
     return type(value).__module__.startswith(("unilab.env.", "unilab.backends.", "unilab.config.inferred"))
 
 
+def is_own_tensor(value: object, context: StepContext) -> bool:
+    """One that the task can change in place, and that is no part of a buffer or of the simulator's state."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_inference():
+        return False
+    known = (*context.store.tensors.values(), *context.views.values())
+    return all(value.untyped_storage().data_ptr() != x.untyped_storage().data_ptr() for x in known)
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(((first == second) | ((first != first) & (second != second))).all())
+
+
 class AttributeWatch:
     """Tells when a value changes that a graph holds as a constant: a number, a text, or which tensor is meant."""
 
@@ -87,11 +97,11 @@ class AttributeWatch:
 
 
 @contextlib.contextmanager
-def undone_afterwards(task: object, store: StateStore) -> Iterator[None]:
+def undone_afterwards(context: StepContext) -> Iterator[None]:
     """Around a dry run. Tensors that it changes in place join the store, so that they are checkpointed."""
-    before = slots(task)
-    writable = {name: x for name, (_, _, x) in before.items() if isinstance(x, Tensor) and not x.is_inference()}
-    tensors = {name: (write_count(x), x.clone()) for name, x in writable.items()}
+    task, store, before = context.task, context.store, slots(context.task)
+    tensors = {name: (write_count(x), x.clone()) for name, (_, _, x) in before.items() if is_own_tensor(x, context)}
+    generators = [(x, x.bit_generator.state) for _, _, x in before.values() if isinstance(x, np.random.Generator)]
     copied = (list, set, collections.deque, np.ndarray)
     contents = {name: copy.copy(x) for name, (_, _, x) in before.items() if isinstance(x, copied)}
     yield
@@ -110,58 +120,18 @@ def undone_afterwards(task: object, store: StateStore) -> Iterator[None]:
         is_new_buffer = any(now is x for x in store.tensors.values())  # allocated on first use, which cannot be undone
         if isinstance(owner, dict | list) and not is_new_buffer:
             owner[key] = value
-        if name in tensors and write_count(value) != tensors[name][0]:
+        if name in tensors and (write_count(value) != tensors[name][0] or not same_values(value, tensors[name][1])):
             store.adopt(f"task/{name}", value.copy_(tensors[name][1]))
+    for generator, state in generators:
+        generator.bit_generator.state = state
+    for name, (owner, key, value) in slots(task).items():  # state that was made on first use will be made again
+        is_state = (is_own_tensor(value, context) and write_count(value) > 0) or isinstance(
+            getattr(type(task), name, None), int | float
+        )
+        if name not in before and isinstance(owner, dict) and is_state:
+            del owner[key]
     for name in grown:
         message = (
             f"The task changes self.{name} in each step, and no checkpoint can hold it. Keep it in a sim.buffer()."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-class LooseState:
-    """The tensors, arrays and numbers that the task has replaced since its env was built. Settings are not state."""
-
-    def __init__(self, task: Any) -> None:
-        self._task = task
-        self._first = {name: _kept(slot.value) for name, slot in self._slots().items()}
-
-    def save(self) -> dict[str, Value]:
-        changed = {name: x for name, (_, _, x) in self._slots().items() if not _same(x, self._first.get(name))}
-        return {name: _stored(value) for name, value in changed.items()}
-
-    def load(self, saved: Mapping[str, Value], device: torch.device) -> None:
-        for name, (owner, key, now) in self._slots().items():
-            value: Any = saved.get(name, self._first.get(name, now))
-            if isinstance(now, np.ndarray):
-                owner[key] = now if _same(now, value := np.array(np.asarray(value), now.dtype)) else value
-            else:
-                owner[key] = value.to(device, copy=True) if name in saved and isinstance(value, Tensor) else value
-
-    def _slots(self) -> dict[str, Slot]:
-        others = {"_before_post_init", *(field.name for field in dataclasses.fields(self._task))}
-        return {
-            name: slot
-            for name, slot in slots(self._task).items()
-            if name.partition(".")[0].partition("[")[0] not in others
-            and isinstance(slot.owner, dict | list)
-            and (isinstance(slot.value, Value) or getattr(getattr(slot.value, "dtype", None), "kind", "O") in "bif")
-        }
-
-
-def _kept(value: Any) -> Any:
-    return value.copy() if isinstance(value, np.ndarray) else value
-
-
-def _same(value: Any, other: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return isinstance(other, np.ndarray) and (value.shape, value.tobytes()) == (other.shape, other.tobytes())
-    return value is other or python_state(value) == python_state(other)
-
-
-def _stored(value: Any) -> Value:
-    """In a form that loads with `weights_only=True`."""
-    if isinstance(value, Tensor | np.ndarray):
-        return torch.as_tensor(value).detach().clone()
-    plain: Value = value.item() if isinstance(value, np.generic) else getattr(value, "value", value)  # an enum's
-    return plain

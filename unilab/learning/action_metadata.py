@@ -9,6 +9,7 @@ import torch
 from unilab.env.torch_env import TorchEnv, stepper_of
 
 _TOLERANCE = 1e-4
+_FILTERS = (int(mujoco.mjtDyn.mjDYN_FILTER), int(mujoco.mjtDyn.mjDYN_FILTEREXACT))
 
 
 def describe_actions(env: TorchEnv) -> dict[str, Any]:
@@ -49,29 +50,31 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
 
 
 def _describe(model: mujoco.MjModel, indices: list[int]) -> dict[str, list[Any]]:
-    actuators, dynamics = [model.actuator(index) for index in indices], mujoco.mjtDyn
+    actuators = [model.actuator(index) for index in indices]
     biases = [x.biasprm * (x.biastype[0] == mujoco.mjtBias.mjBIAS_AFFINE) for x in actuators]
     clamps = not model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL
-    filters = (int(dynamics.mjDYN_FILTER), int(dynamics.mjDYN_FILTEREXACT))
     return {
         "action_names": [_target_name(model, x) for x in actuators],
         "actuator_names": [x.name for x in actuators],
         "kp": [0.0 - bias[1] for bias in biases],
         "kd": [0.0 - bias[2] for bias in biases],
+        "gain": [x.gainprm[0] for x in actuators],
         "gear": [x.gear[0] for x in actuators],
         "ctrl_range": [x.ctrlrange.tolist() if x.ctrllimited[0] and clamps else None for x in actuators],
         "force_range": [_force_range(model, x, clamps) for x in actuators],
         "joint_range": [_joint_range(model, x) for x in actuators],
         "delay": [float(model.actuator_delay[x.id]) for x in actuators],
-        "time_constant": [x.dynprm[0] if int(x.dyntype[0]) in filters else 0.0 for x in actuators],
+        "time_constant": [x.dynprm[0] if int(x.dyntype[0]) in _FILTERS else 0.0 for x in actuators],
     }
 
 
 def _force_range(model: mujoco.MjModel, actuator: Any, clamps_control: bool) -> list[float] | None:
     """Before the gear: the tightest of its own limit, its joint's or tendon's, and what a motor's control allows."""
     limits, target = [actuator.forcerange] if actuator.forcelimited[0] else [], actuator.trnid[0]
-    is_motor = not (actuator.biastype[0] or actuator.gaintype[0] or actuator.dyntype[0])
-    if is_motor and actuator.ctrllimited[0] and clamps_control:
+    is_motor = not (actuator.biastype[0] or actuator.gaintype[0])
+    if is_motor and actuator.actlimited[0]:
+        limits.append(actuator.actrange * actuator.gainprm[0])
+    if is_motor and int(actuator.dyntype[0]) in (0, *_FILTERS) and actuator.ctrllimited[0] and clamps_control:
         limits.append(actuator.ctrlrange * actuator.gainprm[0])
     if _is_on_a_joint(actuator) and model.jnt_actfrclimited[target] and actuator.gear[0]:
         limits.append(model.jnt_actfrcrange[target] / actuator.gear[0])

@@ -126,12 +126,22 @@ class HeightMap:
         """How far the world positions, (..., 3), are above the ground: (...)."""
         return position[..., 2] - (self(position[..., :2]) if self._level is None else self._level)
 
-    def nearest_footing(self, xy: Sequence[float], radius: float) -> tuple[float, float]:
-        """The place nearest to `xy` that has ground for `radius` metres on every side. For `setup`."""
-        if self._void is None:
+    def nearest_footing(self, xy: Sequence[float], radius: float, max_step: float) -> tuple[float, float]:
+        """The place nearest to `xy` with no gap, and no edge higher than `max_step`, within `radius`. For `setup`."""
+        if self._heights is None:
             return float(xy[0]), float(xy[1])
+        heights = self._heights.cpu().numpy().reshape(-1, self._columns)
+        unsafe = np.zeros(heights.shape, bool) if self._void is None else self._void.copy()
+        with np.errstate(invalid="ignore"):  # over a sloping plane alone, the map has minus infinity
+            for axis in (0, 1):
+                steps = np.abs(np.diff(heights, axis=axis, append=heights.take([-1], axis)))
+                unsafe |= np.isfinite(steps) & (steps > max_step)
         reach, corner = math.ceil(radius / self._cell), self._corner.cpu().numpy()
-        void = torch.tensor(self._void, dtype=torch.float32)[None]
+        if self._void is None:  # a plane goes on beyond the map
+            unsafe, corner = np.pad(unsafe, reach + 1), corner - (reach + 1) * self._cell
+            if not unsafe.any() or (xy < corner).any() or (xy > corner + self._cell * np.array(unsafe.shape)).any():
+                return float(xy[0]), float(xy[1])
+        void = torch.tensor(unsafe, dtype=torch.float32)[None]
         for window in ((2 * reach + 1, 1), (1, 2 * reach + 1)):
             void = torch.max_pool2d(void, window, stride=1, padding=[side // 2 for side in window])
         places = corner + self._cell * np.argwhere(void[0].numpy() == 0)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unilab.config.env import Positive, Range
 from unilab.env.sim import Sim
+from unilab.tasks.ground import FLOOR
 from unilab.tasks.legged.anatomy import equality_rows
 from unilab.tasks.legged.edits import IMU
 from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask
@@ -132,7 +133,8 @@ class Velocity(LeggedTask):
 
         self.ground = HeightMap(sim, self.void_depth)
         x, y, z = stand.joint(self.root).qpos[:3]
-        footing = self.ground.nearest_footing((x, y), float(self.footprint.norm(dim=1).max()) + 0.2 * self.height)
+        radius = float(self.footprint.norm(dim=1).max()) + 0.2 * self.height
+        footing = (x, y) if self.terrain else self.ground.nearest_footing((x, y), radius, self.height)
         self._start_position = sim.tensor([*footing, z + 0.02 * self.height])
         self.curriculum = Curriculum(self.terrain, sim, self.root) if self.terrain else None
         self.command_low, self.command_high = sim.tensor([self.forward_speed, self.sideways_speed, self.yaw_rate]).T
@@ -262,8 +264,15 @@ class Velocity(LeggedTask):
             "height_scan": {"frame": imu, "units": "m", "formula": _SCAN_FORMULA, **scan},
         }
         standing = {model.joint(j).name: part.tolist() for j, part in enumerate(np.split(stand, model.jnt_qposadr[1:]))}
+        standing[self.root][:2] = self._start_position[:2].tolist()
         fall = {"max_tilt": MAX_TILT, "min_height": MIN_HEIGHT * self.tall}
-        return {"observations": terms, "root_joint": self.root, "standing_qpos": standing, "fall": fall}
+        return {
+            "observations": terms,
+            "root_joint": self.root,
+            "standing_qpos": standing,
+            "has_own_ground": not self.terrain and mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_GEOM, FLOOR) < 0,
+            "fall": fall if type(self).terminations is Velocity.terminations else None,
+        }
 
     def _penalty(self, values: Tensor, factor: float = 1.0) -> Tensor:
         """`-factor` times each env's sum of squares."""

@@ -184,6 +184,7 @@ class Driven(Box):
         ('gainprm="50" biastype="affine" biasprm="0 -100 -10"', "qpos", 0.5),
         ('gainprm="50" biastype="affine" biasprm="20 -100 -10"', "qpos", 0.7),
         ('gainprm="5" biastype="affine" biasprm="0 0 -10"', "qvel", 0.5),
+        ('gaintype="affine" gainprm="50 0 -1" biastype="affine" biasprm="0 -100 -10"', "qpos", 0.5),
     ],
 )
 def test_a_stiffer_servo_keeps_its_target(engine, actuator, field, settles_at):
@@ -209,6 +210,9 @@ def test_a_stiffer_servo_keeps_its_target(engine, actuator, field, settles_at):
         ({"field": "body_subtreemass"}, "MuJoCo derives it"),
         ({"field": "geom_size", "names": "floor", "when": "startup"}, "a plane, mesh or heightfield ignores it"),
         ({"field": "tendon_springyield", "op": "add"}, "where the model has it at zero"),
+        ({"field": "actuator_gainprm", "names": "servo", "op": "add", "columns": [1]}, "only column 0"),
+        ({"field": "actuator_biasprm", "columns": [5]}, "because it is zero"),
+        ({"field": "actuator_dynprm", "op": "add", "range": (-1, 0)}, "time constant to zero"),
         ({"field": "sensor_noise", "op": "set"}, "does not use it"),
     ],
     ids=lambda x: x["field"] if isinstance(x, dict) else "",
@@ -216,3 +220,9 @@ def test_a_stiffer_servo_keeps_its_target(engine, actuator, field, settles_at):
 def test_what_would_not_do_as_it_says_is_told_at_build(setting, message):
     with pytest.warns(RuntimeWarning, match=message):
         build(Moving(), randomize=[{"range": (1, 2), **setting}])
+
+
+def test_entries_for_one_field_are_judged_together():
+    entry = {"field": "body_mass", "names": "hand", "op": "add", "range": (-0.15, 0)}
+    with pytest.raises(unilab.ConfigError, match=r"down to -0\.1"):
+        build(Moving(), randomize=[entry, entry | {"when": "startup"}])

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import enum
 import io
 
 import numpy as np
@@ -139,6 +140,48 @@ def test_a_helper_is_replayed_rightly_or_refused(warp, how):
     refusal = pytest.raises(unilab.ConfigError, match=r"self\.tally\.(total|steps)|replay gave another")
     with contextlib.nullcontext() if how == "in place" else refusal:
         assert_same(rollout(build(Helped(how=how), graphs="on", **warp), 3), rollout(build(Helped(how=how), **warp), 3))
+
+
+class Phase(enum.IntEnum):
+    EASY, HARD = 1, 2
+
+
+class Untidy(Counter):
+    count = 0
+
+    def setup(self, sim):
+        self.stages = [{"speed": 1.0}, {"speed": 5.0}]
+        self.stage, self.phase, self.last, self.memory = self.stages[0], Phase.EASY, None, (sim.time.clone(),)
+        self.table, self.rare = np.zeros((2, 2), np.uint8), torch.zeros(())
+        self.column, self.sparse = self.table[::-1, 0], torch.eye(4).to_sparse()
+
+    def measure(self, sim):
+        if not hasattr(self, "lazy"):
+            self.lazy = torch.zeros(())
+        self.lazy += 1
+        self.count, self.last, self.memory = self.count + 1, np.ones(1), (self.memory[0] + 1,)
+        self.table += 1
+        if sim.total_steps == 3:
+            self.stage, self.phase = self.stages[1], Phase.HARD
+            self.rare += 1
+
+    def reset(self, sim, mask):
+        pass
+
+    def metrics(self, sim):
+        numbers = [self.stage["speed"], self.phase.value, self.column[0], self.count, self.lazy, self.rare]
+        numbers += [self.memory[0][0], self.rng.random()]
+        return {str(i): self.sparse @ torch.full((4,), float(x)) for i, x in enumerate(numbers)}
+
+
+def test_untidy_state_is_carried_on_without_harm_to_constants():
+    env, other = build(Untidy()), build(Untidy())
+    assert [x[0] for x in rollout(env, 4)[-1].info["metrics"].values()][:7] == [5, 2, 4, 4, 4, 1, 4]
+    torch.save(env.state_dict(), file := io.BytesIO())
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert isinstance(other.task.last, np.ndarray) and other.task.phase is Phase.HARD and Phase.EASY.value == 1
+    assert_same(rollout(other, 2), rollout(env, 2))
+    assert other.task.stages == [{"speed": 1.0}, {"speed": 5.0}]
 
 
 def test_a_queue_in_python_is_named_and_starts_empty():

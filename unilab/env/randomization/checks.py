@@ -34,12 +34,20 @@ _SWITCHES = {
     **dict.fromkeys(("tendon_solref_fri", "tendon_solimp_fri"), ("tendon_frictionloss", "frictionloss")),
     "tendon_lengthspring": ("tendon_stiffness", "stiffness"),
 }
+_FLAGS = {"opt.gravity": "gravity", "actuator_ctrlrange": "clampctrl", "jnt_range": "limit", "dof_damping": "damper"}
+_FLAGS |= {"dof_frictionloss": "frictionloss", "jnt_stiffness": "spring"}
 _OF_CONTACTS = ("friction", "solref", "solimp", "margin", "gap", "adhesion", "surfacevel")
 _SHAPED_BY_AN_ASSET = [int(getattr(mujoco.mjtGeom, f"mjGEOM_{name}")) for name in ("PLANE", "HFIELD", "MESH", "SDF")]
 
 
 def check_values(
-    setting: Randomize, model: mujoco.MjModel, rows: np.ndarray, nominal: np.ndarray, low: np.ndarray, high: np.ndarray
+    setting: Randomize,
+    model: mujoco.MjModel,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    nominal: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
 ) -> None:
     """The last three are (rows, all columns): the model's values, and the least and the most that they can become."""
     field, drawn = setting.field, (low != nominal) | (high != nominal)
@@ -70,7 +78,9 @@ def check_values(
         room = getattr(model, field.replace("delay", "history"))[rows, 0] * model.opt.timestep
         if (high[:, 0] > room + 1e-9).any() and not model.sensor_interval.any():
             _warn(f"{cause} beyond what nsample holds. Set nsample={np.ceil(high.max() / model.opt.timestep):.0f}.")
-    if not drawn.any() and setting.op == "scale" and not nominal[:, setting.columns or slice(None)].any():
+    if field == "actuator_dynprm" and ((low[:, 0] <= 0) & (nominal[:, 0] > 0)).any():
+        _warn(f"{cause}'s time constant to zero or below. Use op=scale.")
+    if setting.op == "scale" and not drawn[:, columns].any() and not nominal[:, columns].any():
         _warn(f"Scaling {field} of {setting.names!r} has no effect, because it is zero. Use op=add or op=set.")
 
 
@@ -82,8 +92,14 @@ def warn_if_unused(setting: Randomize, others: Sequence[Randomize], model: mujoc
         idle, why = ~idle, "MuJoCo derives it from masses, sizes and poses. Randomize those"
     elif field.startswith(_UNUSED):
         idle, why = ~idle, "the simulation does not use it. For noisy readings, use unilab.tasks.parts.noisy"
+    elif field in _FLAGS and model.opt.disableflags & getattr(mujoco.mjtDisableBit, f"mjDSBL_{_FLAGS[field].upper()}"):
+        idle, why = ~idle, f'the model has <flag {_FLAGS[field]}="disable"/>. Remove that'
     elif field in _SWITCHES and all(other.field != _SWITCHES[field][0] for other in others):
         idle, why = getattr(model, _SWITCHES[field][0])[rows] == 0, f"the model gives no {_SWITCHES[field][1]}. Add one"
+    elif field == "actuator_gainprm" and setting.columns and min(setting.columns) > 0:
+        idle, why = model.actuator_gaintype[rows] == mujoco.mjtGain.mjGAIN_FIXED, "this gain has only column 0"
+    elif field == "qpos_spring":
+        idle, why = idle | (not model.jnt_stiffness.any()), "no joint has a stiffness. Add one"
     elif field == "actuator_gainprm" and setting.columns is None:
         idle = model.actuator_gaintype[rows] == mujoco.mjtGain.mjGAIN_PID
         why = "in a <pid> it is ki. For its stiffness, randomize actuator_biasprm with columns=[1]"

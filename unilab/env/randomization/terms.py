@@ -84,16 +84,9 @@ def resolve(setting: Randomize, all_settings: Sequence[Randomize], sim: Sim) -> 
     rows, width = _rows(setting, model, len(nominal)), nominal.shape[1]
     if not width:
         raise ConfigError(f"Cannot randomize {field}: it is empty in this model. Drop that entry.")
-    columns = np.array([*dict.fromkeys(setting.columns or ())] or _DEFAULT_COLUMNS.get(field) or range(width))
-    if columns.min() < 0 or columns.max() >= width:
-        raise ConfigError(f"Cannot randomize columns {setting.columns} of {field}: it has 0 to {width - 1}.")
-    ends = np.array([nominal[rows]] * 2)
-    for values, end in zip(ends, setting.range, strict=True):
-        values[:, columns] = {"scale": values[:, columns] * end, "add": values[:, columns] + end, "set": end}[
-            setting.op
-        ]
-    low, high = ends.min(axis=0), ends.max(axis=0)
-    check_values(setting, model, rows, nominal[rows], low, high)
+    columns = _columns(setting, width)
+    low, high = (x[rows] for x in _extremes([x for x in all_settings if x.field == field], model, nominal))
+    check_values(setting, model, rows, columns, nominal[rows], low, high)
     warn_if_unused(setting, all_settings, model, rows)
     if field == "geom_friction" and 0 in columns:
         drawn = [_rows(other, model, model.ngeom) for other in all_settings if other.field == field]
@@ -105,7 +98,7 @@ def resolve(setting: Randomize, all_settings: Sequence[Randomize], sim: Sim) -> 
     elif field == "actuator_gainprm" and 0 in columns:
         # A servo's force is gain * ctrl + bias, so with the gain alone its target would move.
         gain, bias = model.actuator_gainprm[rows, 0], model.actuator_biasprm[rows, :3]
-        is_plain = (model.actuator_gaintype[rows] == mujoco.mjtGain.mjGAIN_FIXED) & (gain != 0)
+        is_plain = (model.actuator_gaintype[rows] <= int(mujoco.mjtGain.mjGAIN_AFFINE)) & (gain != 0)
         is_plain &= model.actuator_biastype[rows] == mujoco.mjtBias.mjBIAS_AFFINE
         of_position = is_plain & (bias[:, 1] != 0)
         of_velocity = is_plain & ~of_position & (bias[:, 2] != 0)
@@ -115,6 +108,27 @@ def resolve(setting: Randomize, all_settings: Sequence[Randomize], sim: Sim) -> 
     indices = rows[:, None] * width + columns
     indices_, leaders_, followers_ = (sim.tensor(x.ravel(), torch.int64) for x in (indices, leaders, followers))
     return Term(setting, indices_, follower, leaders_, followers_)
+
+
+def _columns(setting: Randomize, width: int) -> np.ndarray:
+    columns = np.array([*dict.fromkeys(setting.columns or ())] or _DEFAULT_COLUMNS.get(setting.field) or range(width))
+    if columns.min() < 0 or columns.max() >= width:
+        raise ConfigError(f"Cannot randomize columns {setting.columns} of {setting.field}: it has 0 to {width - 1}.")
+    return columns
+
+
+def _extremes(settings: list[Randomize], model: mujoco.MjModel, nominal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the most that each entry of a field can become, after all of its settings."""
+    low, high = nominal.copy(), nominal.copy()
+    for setting in sorted(settings, key=lambda x: x.when != "startup"):
+        part = np.ix_(_rows(setting, model, len(nominal)), _columns(setting, nominal.shape[1]))
+        ends = [
+            {"scale": x * y, "add": x + y, "set": 0 * x + y}[setting.op]
+            for x in (low[part], high[part])
+            for y in setting.range
+        ]
+        low[part], high[part] = np.min(ends, axis=0), np.max(ends, axis=0)
+    return low, high
 
 
 def _rows(setting: Randomize, model: mujoco.MjModel, count: int) -> np.ndarray:

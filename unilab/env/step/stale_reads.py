@@ -5,7 +5,7 @@ from typing import Any
 
 import mujoco
 import numpy as np
-from torch import Tensor
+from torch import Tensor, strided
 from torch.overrides import TorchFunctionMode
 
 from unilab.backends.base import DYNAMIC_FIELDS, KINEMATIC_FIELDS
@@ -69,4 +69,4 @@ class StaleReads(TorchFunctionMode):
 
 
 def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
+    return tensor.untyped_storage().data_ptr() if tensor.layout == strided else 0

@@ -9,12 +9,12 @@ from unilab.config.env import EnvCfg
 from unilab.cuda.graphs import Graphs, Runner, run_eagerly
 from unilab.env.faults.monitor import Counts, Monitor
 from unilab.env.faults.recorder import Recorder
+from unilab.env.loose_state import LooseState
 from unilab.env.randomization.randomizer import Randomizer
 from unilab.env.scene import Scene
 from unilab.env.step.context import StepContext
 from unilab.env.step.segments import Segments
 from unilab.env.step.stale_reads import ENGINES_RESET
-from unilab.env.task_attributes import LooseState
 from unilab.errors import NonFiniteError
 
 

@@ -1,0 +1,134 @@
+"""Saves and restores what a task has changed in its attributes, where that is not in a buffer."""
+
+import ast
+import contextlib
+import dataclasses
+import enum
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unilab.env.step.context import StepContext
+from unilab.env.task_attributes import Slot, is_own_tensor, same_values, slots
+
+Stored = tuple[str, Any]
+"""A kind, and contents that load with `weights_only=True`."""
+
+
+class LooseState:
+    """It works on the objects that the task had when its env was built, so a load never writes into another."""
+
+    def __init__(self, context: StepContext) -> None:
+        self._context, task = context, context.task
+        settings = {"_inferred", "_before_post_init", *(field.name for field in dataclasses.fields(task))}
+        self._known = slots(task)
+        self._first = {
+            name: slot
+            for name, slot in self._known.items()
+            if name.partition(".")[0].partition("[")[0] not in settings and isinstance(slot.owner, dict | list)
+        }
+        self._contents = {name: x for name, slot in self._first.items() if (x := self._read(slot.value)) is not None}
+        # The objects that may gain attributes, by their paths.
+        self._objects = {"": vars(task)} | {
+            name.rpartition(".")[0]: slot.owner for name, slot in self._first.items() if name.endswith(f".{slot.key}")
+        }
+
+    def save(self) -> dict[str, Stored]:
+        saved = {}
+        for name, (owner, key, first) in (self._first | self._gained()).items():
+            try:
+                if name not in self._first or owner[key] is not first:
+                    saved[name] = self._encode(owner[key], first)
+                elif name in self._contents and self._has_changed(name):
+                    saved[name] = "in place", self._read(first)
+            except (TypeError, LookupError):
+                message = f"The task has changed self.{name}, which no checkpoint can hold. Keep it in a sim.buffer()."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return saved
+
+    def load(self, saved: Mapping[str, Stored]) -> None:
+        for name, (owner, key, value) in self._gained().items():
+            with contextlib.suppress(TypeError):  # what cannot be saved stays
+                if self._encode(value, None) and name not in saved:
+                    del owner[key]
+        for name, (owner, key, first) in self._first.items():
+            kind, contents = saved.get(name, ("", None))
+            with contextlib.suppress(IndexError):
+                owner[key] = first if kind in ("", "in place") else self._decode(saved[name], first)
+            if name in self._contents and (kind == "in place" or self._has_changed(name)):
+                _write(first, contents if kind == "in place" else self._contents[name])
+        for name in saved.keys() - self._first.keys():
+            path, _, key = name.rpartition(".")
+            if path in self._objects and saved[name][0] != "in place":
+                self._objects[path][key] = self._decode(saved[name], None)
+
+    def _gained(self) -> dict[str, Slot]:
+        found = {
+            f"{path}.{key}".lstrip("."): Slot(owner, key, value)
+            for path, owner in self._objects.items()
+            for key, value in owner.items()
+        }
+        return {name: slot for name, slot in found.items() if name not in self._known and not callable(slot.value)}
+
+    def _read(self, value: object) -> Any:
+        """A copy of what can change in place, or None."""
+        if isinstance(value, np.random.Generator):
+            return repr(value.bit_generator.state)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "buif" and value.flags.writeable:
+            return torch.tensor(value.copy())
+        return value.detach().clone() if isinstance(value, Tensor) and is_own_tensor(value, self._context) else None
+
+    def _has_changed(self, name: str) -> bool:
+        now, first = self._read(self._first[name].value), self._contents[name]
+        return now is not None and not (same_values(now, first) if isinstance(now, Tensor) else now == first)
+
+    def _encode(self, value: Any, first: object) -> Stored:
+        if value is None or type(value) in (bool, int, float, str):
+            return "plain", value
+        if path := next((name for name, slot in self._known.items() if slot.value is value), None):
+            return "same as", path
+        if isinstance(value, enum.Enum) and type(value) is type(first):
+            return "member", value.name
+        if isinstance(value, Tensor):
+            return "tensor", (value.detach().clone(), value.device == self._context.sim.device)
+        if isinstance(value, np.ndarray | np.generic):
+            return "array" if isinstance(value, np.ndarray) else "scalar", torch.tensor(np.array(value).copy())
+        if type(value) in (tuple, list):
+            return type(value).__name__, [self._encode(item, None) for item in value]
+        raise TypeError
+
+    def _decode(self, stored: Stored, first: Any) -> Any:
+        kind, contents = stored
+        if kind in ("tuple", "list"):
+            items = [self._decode(item, None) for item in contents]
+            return tuple(items) if kind == "tuple" else items
+        if kind in ("array", "scalar"):
+            return contents.numpy().copy()[... if kind == "array" else ()]
+        if kind == "tensor":
+            return contents[0].to(self._context.sim.device if contents[1] else "cpu", copy=True)
+        if kind == "same as":
+            return self._known[contents].value if contents in self._known else first
+        return type(first)[contents] if kind == "member" else contents
+
+
+def curriculum_of(saved: Mapping[str, Stored]) -> dict[str, Stored]:
+    """What does not belong to single envs: counters, and choices of a stage."""
+    return {
+        name: (kind, contents)
+        for name, (kind, contents) in saved.items()
+        if kind in ("plain", "scalar", "member", "same as") or (kind == "tensor" and not contents[0].ndim)
+    }
+
+
+def _write(target: Any, contents: Any) -> None:
+    if isinstance(target, np.random.Generator):
+        with contextlib.suppress(ValueError):  # the rarer generators keep arrays
+            target.bit_generator.state = ast.literal_eval(contents)
+    elif isinstance(target, np.ndarray):
+        target[...] = contents.numpy()
+    else:
+        target.detach().copy_(contents)
