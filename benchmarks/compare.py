@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 import unilab
-from unilab.backends.mujoco.backend import usable_cores
+from unilab.common.cores import usable_cores
 from unilab.config.resolver import resolve_training
 from unilab.env.torch_env import stepper_of
 from unilab.learning.algos.registry import make_learner

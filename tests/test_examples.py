@@ -30,6 +30,13 @@ def test_the_torch_loop_example_improves():
 
 
 @pytest.mark.slow
+def test_the_optuna_example_prunes_a_trial():
+    assert len((EXAMPLES / "optuna_search.py").read_text().splitlines()) <= 25
+    result = python(EXAMPLES / "optuna_search.py", "6")
+    assert "gamma" in result.stdout and "pruned" in result.stderr, result.stderr
+
+
+@pytest.mark.slow
 def test_stable_baselines_learns_the_cartpole():
     result = python(EXAMPLES / "stable_baselines.py")
     before, after = map(float, re.findall(r"return \w+: (\S+)", result.stdout))
@@ -69,7 +76,8 @@ def test_the_docs_training_commands_and_preset_are_accepted(monkeypatch, tmp_pat
     monkeypatch.chdir(ROOT)
     assert len(commands) > 10
     for words in commands:
-        words = [word.replace("RUN", "tests/fixtures/run_v1") for word in words if not word.startswith("-")]
+        words = [word for word in words if not word.startswith(("-", "hydra")) and word != "backend=mjwarp"]
+        words = [re.sub(r"(resume|init_from|teacher)=.*", r"\1=tests/fixtures/run_v1", word) for word in words]
         assert all(training_config(job, None).iterations for job in sweep(words))
 
 

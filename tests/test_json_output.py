@@ -19,6 +19,7 @@ COMMANDS = {
     "train": ("train", *TINY),
     "sweep": ("train", "-m", "env.seed=0,1", *TINY),
     "eval": ("eval", RUN, "episodes=2", "backend=cpu", "env.max_episode_seconds=0.1"),
+    "compare": ("compare", RUN, "episodes=2", "backend=cpu", "env.max_episode_seconds=0.1"),
     "play": ("play", RUN, "video=out.mp4", "frames=2", "width=32", "height=32", "backend=cpu"),
     "export": ("export", RUN, "out=out.onnx"),
     "list": ("list",),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import unilab
 from unilab.backends.base import FIELDS, WRITABLE_FIELDS
-from unilab.cli import commands, diagnose, main
+from unilab.cli import commands, compare, diagnose, main
 from unilab.config import training as config
 from unilab.config.presets import Presets
 from unilab.config.task_registry import find_task
@@ -26,6 +26,7 @@ SETTINGS = {
     "eval": commands.EvalCfg,
     "play": commands.PlayCfg,
     "export": commands.ExportCfg,
+    "compare": compare.CompareCfg,
     "bench": diagnose.BenchCfg,
     "tune": diagnose.TuneCfg,
     "replay": diagnose.ReplayCfg,

@@ -7,6 +7,13 @@ activation: elu
 normalize_observations: true
 init_std: 1.0
 
+actor: null  # a network of your own, as file.py:Class
+actor_options: {}  # its arguments; for the built-in one, its own hidden_dims, cnn_channels or activation
+actor_groups: null  # the observation groups that it sees; by default "policy" and any images
+critic: null
+critic_options: {}
+critic_groups: null  # by default "critic" if the task has it, and else the actor's default
+
 steps_per_env: 24  # in one iteration
 epochs: 5
 minibatches: 4

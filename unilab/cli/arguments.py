@@ -19,7 +19,18 @@ from unilab.errors import ConfigError
 T = TypeVar("T")
 
 MAX_SWEEP = 1000
-_PATHS = ("run_dir", "resume", "video", "out", "model", "plot")
+_PATHS = (
+    "run_dir",
+    "resume",
+    "init_from",
+    "algo.teacher",
+    "algo.actor",
+    "algo.critic",
+    "video",
+    "out",
+    "model",
+    "plot",
+)
 _TAKEN_AS_TYPED = ("task", "backend", "algo", "wandb", "camera", "host", *_PATHS)
 
 
@@ -32,8 +43,14 @@ def read_settings(words: Sequence[str]) -> tuple[str | None, Settings]:
             raise ConfigError(
                 f"Cannot read {word!r}. Settings are KEY=VALUE, such as env.num_envs=512 or task=cartpole."
             )
+        if is_for_the_launcher(word):
+            raise ConfigError(f"{key}= is for a sweep. Add -m: unilab train -m {word} env.seed=0,1,2")
         if key.partition(".")[0] in ("hydra", "task_name"):
             raise ConfigError(f"Unknown setting {key!r}. To choose the run's folder, set run_dir=DIR.")
+        if key.startswith("hydra/"):
+            raise ConfigError(
+                f"Of Hydra's plugins, unilab takes hydra/launcher, and not {key}. For a search, use Optuna."
+            )
         value = _value(key, text)
         if key == "task":
             task = str(value)
@@ -42,6 +59,10 @@ def read_settings(words: Sequence[str]) -> tuple[str | None, Settings]:
             settings = merged(settings, functools.reduce(lambda inner, x: {x: inner}, reversed(path), value))  # type: ignore[arg-type]
             combined(settings)  # which reports a section that is no dict, and an env setting without its "env."
     return task, settings
+
+
+def is_for_the_launcher(word: str) -> bool:
+    return word.lstrip("+").startswith(("hydra/launcher=", "hydra.launcher."))
 
 
 def _value(key: str, text: str) -> object:

@@ -4,33 +4,27 @@ Each imports what it needs as late as it can, so that a typo is reported before 
 """
 
 import argparse
-import gc
 import os
 import shlex
 import sys
-import time
 import webbrowser
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
 import unilab
 from unilab.backends.registry import backend_names
-from unilab.cli.arguments import command_settings, read_settings, sweep
-from unilab.cli.progress import progress_display
+from unilab.cli.arguments import command_settings, read_settings
+from unilab.cli.progress import train_with_progress
+from unilab.cli.sweep import run_sweep
 from unilab.common.files import output_path
 from unilab.common.signals import stop_requests
 from unilab.config.env import Count
 from unilab.config.presets import CONFIG_DIR, Presets
 from unilab.config.resolver import env_cfg
 from unilab.config.task_registry import task_names
-from unilab.errors import ConfigError, TrainingError, UnilabError
-
-if TYPE_CHECKING:
-    from unilab.learning.plan import Plan
-    from unilab.learning.train import Progress
+from unilab.errors import ConfigError
 
 _Side = Annotated[int, Field(ge=16, le=4096, multiple_of=2)]
 
@@ -62,55 +56,15 @@ class ExportCfg:
 
 
 def train(args: argparse.Namespace) -> dict[str, Any]:
-    """A sweep checks every run's settings before the first starts. A run that fails does not stop the rest."""
-    jobs = sweep(args.settings) if args.multirun else [args.settings]
-    requests = [read_settings(words) for words in jobs]
-    env_cfg(requests[0][1].get("env", {}))
+    if args.multirun:
+        return run_sweep(args.settings, args.config_dir)
+    task, given = read_settings(args.settings)
+    env_cfg(given.get("env", {}))
     from unilab.learning.plan import plan_training
 
-    plans = [plan_training(task, given, args.config_dir) for task, given in requests]
-    if not args.multirun:
-        return _train(plans[0])
-    shares_folder = len({plan.cfg.run_dir for plan in plans}) < len(plans) or len(plans) == 1
-    runs, failures = [], []
-    for index, (words, plan) in enumerate(zip(jobs, plans, strict=True)):
-        cfg = plan.cfg
-        if cfg.resume and not cfg.run_dir and sum(other.cfg.resume == cfg.resume for other in plans) > 1:
-            raise ConfigError(f"This sweep branches from {cfg.resume}. Give the branches a folder with run_dir=DIR.")
-        cfg.run_dir = str(Path(cfg.run_dir, str(index))) if cfg.run_dir and shares_folder else cfg.run_dir
-        print(f"Run {index + 1} of {len(jobs)}: {shlex.join(words)}")
-        try:
-            runs.append({"settings": words, **_train(plan)})
-        except UnilabError as error:
-            print(f"error: {error}", file=sys.stderr)
-            failures.append(f"{shlex.join(words)}: {error}")
-        gc.collect()  # the next run needs this one's memory
-        if runs and runs[-1]["stopped_by"].startswith("SIG"):
-            break
-    if failures:
-        raise TrainingError(f"{len(failures)} of {len(jobs)} runs failed. The first was {failures[0]}")
-    return {"runs": runs}
-
-
-def _train(plan: "Plan") -> dict[str, Any]:
-    from unilab.learning.train import run_plan
-
-    started, stream, requests = time.monotonic(), sys.stdout, list[str]()
-
-    def report(progress: "Progress") -> None:
-        show(progress.stats)
-        if getattr(stream, "is_lost", False):
-            requests.append("SIGPIPE")
-
-    with progress_display(plan.cfg.iterations, plan.cfg.max_seconds, stream) as show:
-        run = run_plan(plan, report, requests)
-    folder, seconds = shlex.quote(str(run.dir)), time.monotonic() - started
-    print(f"Trained to iteration {run.iteration}, {run.env_steps:,} env steps, in {seconds:.0f} s.")
-    if run.iteration < plan.cfg.iterations:
-        print(f"Stopped by {run.stopped_by}. To resume training: unilab train resume={folder}")
-    print(f"Next: unilab eval {folder}")
-    counts = {"iteration": run.iteration, "env_steps": run.env_steps, "seconds": seconds}
-    return {"run_dir": str(run.dir), **counts, "stopped_by": run.stopped_by}
+    result = train_with_progress(plan_training(task, given, args.config_dir), [])
+    print(f"Next: unilab eval {shlex.quote(result['run_dir'])}")
+    return result
 
 
 def evaluate(args: argparse.Namespace) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,6 +14,8 @@ from typing import TextIO, cast
 
 import unilab
 from unilab.cli import commands, diagnose
+from unilab.cli.compare import compare
+from unilab.cli.messages import plain_messages
 from unilab.cli.streams import SafeStream
 from unilab.errors import ConfigError, UnilabError, suggest
 
@@ -43,7 +44,7 @@ def _run(argv: list[str]) -> int:
         )
         output = io.StringIO() if not leads else sys.stderr if args.json else sys.stdout
         gpu = _pretend_gpu() if getattr(args, "pretend_gpu", False) else contextlib.nullcontext()
-        with _plain_messages(logging.INFO if leads else logging.WARNING), contextlib.redirect_stdout(output), gpu:
+        with plain_messages(logging.INFO if leads else logging.WARNING), contextlib.redirect_stdout(output), gpu:
             result = args.run_command(args)
     except UnilabError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -89,8 +90,9 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         return subparser
 
     train = command("train", commands.train, "Train a policy.")
-    keys = "task=NAME|file.py:Class, backend=, algo=, iterations=, max_seconds=, run_dir=, resume=, env.KEY=, task.KEY="
-    train.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=f"{keys}, algo.KEY=")
+    keys = "task=NAME|file.py:Class, backend=, algo=, iterations=, max_seconds=, run_dir=, resume=, init_from=, "
+    keys += "eval_interval=, env.KEY=, task.KEY=, algo.KEY=; with -m, hydra/launcher=joblib|submitit_slurm"
+    train.add_argument("settings", nargs="*", metavar="KEY=VALUE", help=keys)
     train.add_argument("-m", "--multirun", action="store_true", help="sweep, as in env.seed=0,1,2: one run for each")
 
     def run_command(name: str, function: object, summary: str, keys: str) -> argparse.ArgumentParser:
@@ -106,6 +108,9 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     keys = f"video=FILE.mp4, frames=, width=, height=, camera=; or host=, port=, browser=; {keys}"
     run_command("play", commands.play, "Watch a run's policy in the browser, or record a video of it.", keys)
     run_command("export", commands.export, "Write a run's policy as one ONNX file.", "out=FILE.onnx, task=")
+    keys = "runs, checkpoints or sweeps' folders; and episodes=, out=FILE.png, backend=, env.KEY=, task.KEY="
+    summary = "Rank runs by their evaluated return, and draw their learning curves."
+    command("compare", compare, summary).add_argument("runs", nargs="+", metavar="RUN", help=keys)
 
     def diagnostic(name: str, function: object, summary: str, keys: str) -> argparse.ArgumentParser:
         subparser = command(name, function, summary)
@@ -126,34 +131,3 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     diagnostic("doctor", diagnose.doctor, "Examine this installation.", "backend=")
     command("list", commands.list_all, "List the tasks, backends and algorithms.")
     return parser, dict(subparsers.choices)
-
-
-class _Stderr(logging.Handler):
-    """Says each thing once, although a sweep or a benchmark builds many envs."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._said: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.getMessage() in self._said:
-            return
-        self._said.add(record.getMessage())
-        # Looked up each time, since the live bar swaps it to keep itself below other output.
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
-
-
-@contextlib.contextmanager
-def _plain_messages(shown: int) -> Iterator[None]:
-    """Show unilab's log, and warnings, as single lines."""
-    log, handler = logging.getLogger("unilab"), _Stderr()
-    level = log.level
-    log.addHandler(handler)
-    log.setLevel(shown)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
-            yield
-    finally:
-        log.removeHandler(handler)
-        log.setLevel(level)

@@ -2,15 +2,42 @@
 
 import contextlib
 import math
+import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
-from typing import TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import rich.progress
 from rich.console import Console
 
+if TYPE_CHECKING:
+    from unilab.learning.plan import Plan
+    from unilab.learning.train import Progress
+
 _SECONDS_BETWEEN_LINES = 5.0
+
+
+def train_with_progress(plan: "Plan", requests: list[str]) -> dict[str, Any]:
+    """Returns what `--json` prints. `requests` gathers reasons to stop."""
+    from unilab.learning.train import run_plan
+
+    started, stream = time.monotonic(), sys.stdout
+
+    def report(progress: "Progress") -> None:
+        show(progress.stats)
+        if getattr(stream, "is_lost", False):
+            requests.append("SIGPIPE")
+
+    with progress_display(plan.cfg.iterations, plan.cfg.max_seconds, stream) as show:
+        run = run_plan(plan, report, requests)
+    folder, seconds = shlex.quote(str(run.dir)), time.monotonic() - started
+    print(f"Trained to iteration {run.iteration}, {run.env_steps:,} env steps, in {seconds:.0f} s.")
+    if run.iteration < plan.cfg.iterations:
+        print(f"Stopped by {run.stopped_by}. To resume training: unilab train resume={folder}")
+    counts = {"iteration": run.iteration, "env_steps": run.env_steps, "seconds": seconds}
+    return {"run_dir": str(run.dir), **counts, "stopped_by": run.stopped_by}
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ def bench(name: str, result: dict[str, Any]) -> None:
     rows = [
         [_cell(form, x[key]) for key, form in columns.values()] + [f"{x['memory_bytes'] / 1e6:,.0f}"] for x in points
     ]
-    _table([[*columns, "memory, MB"], *rows], left=())
+    table([[*columns, "memory, MB"], *rows], left=())
     last = points[-1]
     parts = ", ".join(f"{name} {1e3 * x:.2f}" for name, x in last["segment_seconds"].items() if x >= 5e-6)
     print(f"  A step of {last['num_envs']:,} envs, in ms: {parts}.")
@@ -56,7 +56,7 @@ def tune(result: dict[str, Any]) -> None:
     if "fault" in result:
         print(result["fault"])
         return
-    _table([["speed-up", "drift, m", "drift, rad", "verdict", "change"], *map(_trial, result["trials"])], left=(3, 4))
+    table([["speed-up", "drift, m", "drift, rad", "verdict", "change"], *map(_trial, result["trials"])], left=(3, 4))
     print(f"The original runs at {result['real_time_factor']:,.0f}x real time on {result['backend']}, over all envs.")
     if best := result["best"]:
         drift = "{metres:.4f} m and {radians:.4f} rad".format(**best["drift"])
@@ -94,7 +94,7 @@ def _cell(form: str, value: Any, missing: str = "-") -> str:
     return missing if value is None else form.format(value)
 
 
-def _table(rows: list[list[str]], left: Sequence[int]) -> None:
+def table(rows: list[list[str]], left: Sequence[int]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = [cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row)]

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def quiet_log(name: str) -> Iterator[None]:
+def quiet_log(name: str, below: int = logging.ERROR) -> Iterator[None]:
     log = logging.getLogger(name)
     level = log.level
-    log.setLevel(logging.ERROR)
+    log.setLevel(max(below, level))
     try:
         yield
     finally:

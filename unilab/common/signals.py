@@ -4,14 +4,14 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
 @contextlib.contextmanager
-def stop_requests(message: str, received: list[str]) -> Iterator[list[str]]:
-    """Adds the name of each signal to `received`. A second Ctrl-C is obeyed at once.
+def stop_requests(message: str, received: list[str], then: Callable[[], object] = lambda: None) -> Iterator[list[str]]:
+    """Adds the name of each signal to `received`, and calls `then`. A second Ctrl-C is obeyed at once.
 
     Outside the main thread this does nothing. An ignored signal, as under nohup, stays ignored.
     """
@@ -20,6 +20,7 @@ def stop_requests(message: str, received: list[str]) -> Iterator[list[str]]:
 
     def request(number: int, _frame: object) -> None:
         received.append(signal.Signals(number).name)
+        then()
         # A second SIGTERM changes nothing: Slurm and torchrun each send one.
         signal.signal(signal.SIGINT, previous.get(signal.SIGINT, signal.SIG_IGN))
         with contextlib.suppress(OSError):  # the terminal may be gone

@@ -11,13 +11,19 @@ class ChildError(OSError):
     """Holds the child's last words."""
 
 
+def module_command(module: str, *arguments: str, **variables: str) -> tuple[list[str], dict[str, str]]:
+    """The command, and its environment."""
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
+    return [sys.executable, "-P", "-m", module, *arguments], os.environ | variables | {"PYTHONPATH": paths}
+
+
 def run_module(module: str, *arguments: str, timeout: float | None = None, **variables: str) -> str:
     """Its standard output. `variables` are added to its environment."""
-    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
+    command, environment = module_command(module, *arguments, **variables)
     try:
         child = subprocess.run(
-            [sys.executable, "-P", "-m", module, *arguments],
-            env=os.environ | variables | {"PYTHONPATH": paths},
+            command,
+            env=environment,
             capture_output=True,
             errors="replace",
             timeout=timeout,

@@ -1,6 +1,7 @@
 """`EnvCfg`: how a task is run."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StrictBool, model_validator
@@ -64,6 +65,7 @@ Substeps = Annotated[Count, Field(le=MAX_SUBSTEPS)]
 Range = Annotated[tuple[Moderate, Moderate], AfterValidator(_ordered)]
 Pattern = Annotated[str, AfterValidator(_regular_expression)]
 _Delay = Annotated[int, Field(ge=0, le=MAX_FRAMES)]
+_Frames = Annotated[int, Field(ge=1, le=MAX_FRAMES)]
 _Room = Annotated[Count, Field(le=100_000)]
 _CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
 
@@ -116,8 +118,13 @@ class EnvCfg(Checked):
     mjwarp_njmax: _Room | None = None
     num_threads: Annotated[int, Field(ge=1, le=4096)] | None = None
 
-    obs_history: Annotated[int, Field(ge=1, le=MAX_FRAMES)] = 1
+    obs_history: _Frames | dict[str, _Frames] = 1
     action_delay: Annotated[_Delay | tuple[_Delay, _Delay], AfterValidator(_ordered)] = 0
+
+
+def frames_by_group(obs_history: Any) -> dict[str, Any]:
+    """A single number is for the group "policy"."""
+    return dict(obs_history) if isinstance(obs_history, Mapping) else {"policy": obs_history}
 
 
 def env_backend_kwargs(cfg: EnvCfg) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from unilab.backends.registry import check_backend_name, choose_backend
-from unilab.config.env import FROM_TASK, EnvCfg
+from unilab.config.env import FROM_TASK, EnvCfg, frames_by_group
 from unilab.config.presets import Hardware, Presets, interpolated
 from unilab.config.task_registry import TaskChoice, TaskSource, find_task, task_names
 from unilab.config.task_settings import TaskSettings, create_task
@@ -48,7 +48,10 @@ def combined(*layers: Mapping[str, Any]) -> Settings:
             result["env"]["backend"] = layer.pop("backend")
         for key in layer.get("task", {}).keys() & FROM_TASK:  # an earlier env.decimation must not hide task.decimation
             result["env"].pop(key, None)
+        histories = [x["obs_history"] for x in (result["env"], layer.get("env", {})) if "obs_history" in x]
         result = merged(result, layer)
+        if any(isinstance(x, Mapping) for x in histories):
+            result["env"]["obs_history"] = {group: n for x in histories for group, n in frames_by_group(x).items()}
     return result
 
 

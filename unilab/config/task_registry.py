@@ -1,15 +1,13 @@
 """Tasks by name: shipped presets, registered classes, entry points, `module:Class` and `file.py:Class`."""
 
-import hashlib
-import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
-from types import ModuleType
 from typing import NamedTuple
 
 from unilab.config.presets import Presets
 from unilab.config.task_settings import TaskSettings, as_dataclass
+from unilab.config.user_files import file_in, run_file
 from unilab.errors import ConfigError, suggest
 
 TaskChoice = str | type[TaskSettings] | TaskSettings
@@ -45,17 +43,11 @@ def task_names() -> list[str]:
     return list(dict.fromkeys([*Presets().names("task"), *_registered, *entry_points(group="unilab.tasks").names]))
 
 
-def task_file(name: str) -> Path | None:
-    """The file in `file.py:Class`, or None for any other kind of name."""
-    path = name.rpartition(":")[0]
-    return Path(path).expanduser() if path.lower().endswith(".py") else None
-
-
 def find_task(task: TaskChoice, code: bytes | None = None) -> TaskSource:
     """For `file.py:Class`, `code` is a copy of that file to run in its place."""
     if not isinstance(task, str):
         return TaskSource(task if isinstance(task, TaskSettings) else _require_task(task, "given"))
-    if path := task_file(task):
+    if path := file_in(task):
         return _import_task(path, task.rpartition(":")[2], code)
     if task.lower().endswith(".py"):
         raise ConfigError(f"task={task} names no class. Write task={task}:ClassName.")
@@ -77,28 +69,10 @@ def find_task(task: TaskChoice, code: bytes | None = None) -> TaskSource:
 
 
 def _import_task(path: Path, class_name: str, code: bytes | None) -> TaskSource:
-    if code is None and not path.is_file():
-        raise ConfigError(f"The task file {path} does not exist. Give its path from {Path.cwd()}, or in full.")
-    is_current = path.is_file() and code in (None, path.read_bytes())
-    shown, code = str(path) if is_current else f"<the run's copy of {path.name}>", code or path.read_bytes()
-    path = path.resolve()
-    module = ModuleType(f"unilab_task_{hashlib.sha256(bytes(path)).hexdigest()[:12]}")
-    vars(module).update(__file__=str(path), __source__=code)
-    sys.modules[module.__name__] = module  # dataclasses and type hints look the module up
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
-    try:
-        compiled = compile(code, shown, "exec", dont_inherit=True)
-    except SyntaxError as error:
-        raise ConfigError(f"{shown}, line {error.lineno}, is not valid Python: {error.msg}.") from None
-    try:
-        exec(compiled, vars(module))  # not an import, which would leave __pycache__ in the user's folder
-    except ModuleNotFoundError as error:
-        raise ConfigError(f"{shown} imports {error.name}. Install that, or put its folder on PYTHONPATH.") from error
-    if not hasattr(module, class_name):
-        tasks = [key for key, x in vars(module).items() if isinstance(x, type) and issubclass(x, TaskSettings)]
-        raise ConfigError(f"{shown} has no task {class_name!r}. {suggest(class_name, set(tasks) - {'Task'})}")
-    return TaskSource(_require_task(getattr(module, class_name), class_name), f"{path}:{class_name}", code)
+    file = run_file(path, code, "task")
+    return TaskSource(
+        _require_task(file.member(class_name, TaskSettings), class_name), file.name(class_name), file.code
+    )
 
 
 def _require_task(candidate: object, name: str) -> type[TaskSettings]:

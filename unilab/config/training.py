@@ -4,14 +4,14 @@ A run stores all of its settings. So a field that is added here needs a default,
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from unilab.config.env import Count, EnvCfg, Positive
 from unilab.config.task_settings import TaskSettings
-from unilab.config.validation import validated
+from unilab.config.validation import converted, plain, validated
 from unilab.errors import ConfigError, suggest
 
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -22,48 +22,89 @@ _Size = Annotated[Count, Field(le=2**40)]
 _Width = Annotated[int, Field(ge=1, le=16384)]
 _Layers = Annotated[list[_Width], Field(min_length=1, max_length=100)]
 
+_Activation = Literal["elu", "relu", "tanh", "gelu", "swish"]
+_Rnn = Literal["gru", "lstm"]
+
+
+def _distinct(groups: list[str]) -> list[str]:
+    if len(set(groups)) < len(groups):
+        raise ValueError("name each group once")
+    return groups
+
+
+_Groups = Annotated[list[str], Field(min_length=1), AfterValidator(_distinct)]
+
+ROLES = ("actor", "critic")
 FIXED_BY_WEIGHTS = (
     *("name", "hidden_dims", "cnn_channels", "activation", "normalize_observations", "init_std", "init_alpha"),
-    *("rnn", "rnn_size"),
+    *("rnn", "rnn_size", "teacher", "actor_options", "critic_options", "actor_groups", "critic_groups"),
 )
 """The settings that a resumed run cannot change."""
 
 
 @dataclass(kw_only=True)
-class AlgoCfg:
-    name: str
+class BuiltinOptions:
+    """What `actor_options` or `critic_options` can set for one built-in network alone."""
+
     hidden_dims: _Layers
     cnn_channels: _Layers
-    activation: Literal["elu", "relu", "tanh", "gelu", "swish"]
-    normalize_observations: bool
-    steps_per_env: _Size
-    learning_rate: Annotated[float, Field(gt=0, le=10)]
-    gamma: _Share
+    activation: _Activation
 
 
 @dataclass(kw_only=True)
-class PpoCfg(AlgoCfg):
+class AlgoCfg(BuiltinOptions):
+    name: str
+    normalize_observations: bool
+    steps_per_env: _Size
+    learning_rate: Annotated[float, Field(gt=0, le=10)]
+    actor_options: dict[str, Any] = field(default_factory=dict)
+    actor_groups: _Groups | None = None
+
+
+@dataclass(kw_only=True)
+class _WithCritic(AlgoCfg):
+    gamma: _Share
+    critic_options: dict[str, Any] = field(default_factory=dict)
+    critic_groups: _Groups | None = None
+
+
+@dataclass(kw_only=True)
+class OnPolicyCfg(AlgoCfg):
+    actor: str | type | None = None
+    """The user's own network. Before it is built, its class takes the place of a name."""
     init_std: _Scale
     epochs: _Repeats
     minibatches: Count
+    max_grad_norm: Annotated[float, Field(gt=0, le=1e30)]
+    tf32: bool = False
+
+
+@dataclass(kw_only=True)
+class PpoCfg(OnPolicyCfg, _WithCritic):
+    critic: str | type | None = None
     desired_kl: _Scale | None
     reward_scale: _Scale
     lam: _Share
     clip: Annotated[float, Field(gt=0, le=1e12)]
     entropy_coef: _Weight
     value_coef: _Weight
-    max_grad_norm: Annotated[float, Field(gt=0, le=1e30)]
-    tf32: bool = False
 
 
 @dataclass(kw_only=True)
 class RecurrentPpoCfg(PpoCfg):
-    rnn: Literal["gru", "lstm"]
+    rnn: _Rnn
     rnn_size: _Width
 
 
 @dataclass(kw_only=True)
-class SacCfg(AlgoCfg):
+class DistillCfg(OnPolicyCfg):
+    teacher: str | None
+    rnn: _Rnn | None
+    rnn_size: _Width
+
+
+@dataclass(kw_only=True)
+class SacCfg(_WithCritic):
     steps_per_env: _Repeats
     updates_per_step: _Repeats
     batch_size: _Size
@@ -75,15 +116,48 @@ class SacCfg(AlgoCfg):
     target_std: _Scale
 
 
-ALGOS = {"ppo": PpoCfg, "ppo_recurrent": RecurrentPpoCfg, "sac": SacCfg}
+ALGOS = {"ppo": PpoCfg, "ppo_recurrent": RecurrentPpoCfg, "sac": SacCfg, "distill": DistillCfg}
 
 
 def algo_cfg(settings: Mapping[str, Any]) -> AlgoCfg:
     name = str(settings.get("name"))
     if name not in ALGOS:
         raise ConfigError(f"Unknown algo.name {name!r}. {suggest(name, ALGOS)}")
+    for role in ROLES:
+        if f"{role}_hidden_dims" in settings:
+            raise ConfigError(f"Unknown setting 'algo.{role}_hidden_dims'. Set algo.{role}_options.hidden_dims.")
+        if name == "sac" and role in settings:
+            raise ConfigError(f"algo=sac has only its built-in networks. Drop algo.{role}, or use algo=ppo.")
     cfg: AlgoCfg = ALGOS[name](**validated(ALGOS[name], settings, "algo."))
+    for role in roles_of(cfg):
+        key = f"{role}_options"
+        setattr(cfg, key, plain(getattr(cfg, key), f"algo.{key}"))  # so that it is built as it will be when loaded
+        if own_network(cfg, role) is None:
+            builtin_options(cfg, role)
+    if getattr(cfg, "rnn", None) and own_network(cfg, "actor"):
+        raise ConfigError(
+            "An actor of your own keeps no memory from step to step, so it cannot be recurrent. Use algo=ppo, or "
+            "algo=distill without algo.rnn, and give it past frames with env.obs_history."
+        )
+    if isinstance(cfg, DistillCfg) and not cfg.teacher:
+        raise ConfigError("algo=distill needs a teacher. Name a trained run: algo.teacher=RUN.")
     return cfg
+
+
+def roles_of(cfg: AlgoCfg) -> tuple[str, ...]:
+    return ROLES if isinstance(cfg, _WithCritic) else ROLES[:1]
+
+
+def own_network(cfg: AlgoCfg, role: str) -> Any:
+    """The class, or the name, of the user's "actor" or "critic". None for a built-in one."""
+    return getattr(cfg, role, None)
+
+
+def builtin_options(cfg: AlgoCfg, role: str) -> BuiltinOptions:
+    shared = {x.name: getattr(cfg, x.name) for x in fields(BuiltinOptions)}
+    return BuiltinOptions(
+        **shared | converted(BuiltinOptions, getattr(cfg, f"{role}_options"), f"algo.{role}_options.")
+    )
 
 
 @dataclass(kw_only=True)
@@ -104,16 +178,19 @@ class TrainCfg:
     video_interval: Count | None
     video_seconds: Annotated[float, Field(gt=0, le=600)]
     wandb: str | None
+    init_from: str | None = None
+    eval_interval: Count | None = None
+    eval_episodes: Annotated[Count, Field(le=10**6)] = 100
 
 
 def check_sizes(algo: AlgoCfg, num_envs: int) -> None:
     """Refuse an algorithm whose batches this many envs cannot fill."""
-    if isinstance(algo, RecurrentPpoCfg) and num_envs % algo.minibatches:
+    if isinstance(algo, OnPolicyCfg) and getattr(algo, "rnn", None) and num_envs % algo.minibatches:
         raise ConfigError(
-            f"algo=ppo_recurrent splits the envs evenly, and env.num_envs={num_envs} is not a multiple of "
+            f"A recurrent policy's training splits the envs evenly, and env.num_envs={num_envs} is not a multiple of "
             f"algo.minibatches={algo.minibatches}. Change either."
         )
-    if isinstance(algo, PpoCfg) and num_envs * algo.steps_per_env < algo.minibatches:
+    if isinstance(algo, OnPolicyCfg) and num_envs * algo.steps_per_env < algo.minibatches:
         raise ConfigError(
             f"{num_envs} envs x algo.steps_per_env={algo.steps_per_env} is too few samples for "
             f"algo.minibatches={algo.minibatches}. Lower that, or collect more."

@@ -15,6 +15,10 @@ Segment = Callable[[], None]
 """It reads and writes tensors whose addresses never change."""
 
 
+class BrokenRuleError(RuntimeError):
+    """A segment did what no graph can hold, such as reading a value on the host."""
+
+
 def record(segment: Segment, device: torch.device, compiled: bool = False) -> Segment:
     """A replay of `segment`. This runs it, and raises `RuntimeError` if it cannot be recorded."""
     if device.type != "cuda":
@@ -77,4 +81,4 @@ class _Taping(CudaRules):
 
 
 def _refuse(violation: Violation) -> None:
-    raise RuntimeError(f"{violation.detail}; `unilab check` gives the line and the fix")
+    raise BrokenRuleError(violation.detail)

@@ -8,7 +8,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from unilab.cuda.capture import Segment, record
+from unilab.common.tracebacks import users_line
+from unilab.cuda.capture import BrokenRuleError, Segment, record
 from unilab.errors import ConfigError
 
 Runner = Callable[[Segment], None]
@@ -59,11 +60,13 @@ class Graphs:
         save: Callable[[], State],
         load: Callable[[State], None],
         eager: Mapping[str, str] | None = None,
+        obstacle: Callable[[], str | None] = lambda: None,
     ) -> None:
         """Capture each segment that `rehearse` runs, and keep the graphs that reproduce every one of those runs.
 
         GPU physics is not repeatable, so each call is compared on its own, from the state in which it started. `eager`
-        names the segments that cannot be replayed, each with the cause.
+        names the segments that cannot be replayed, each with the cause. After the rehearsal, `obstacle` may say why
+        none can.
         """
         calls: list[_Call] = []
 
@@ -80,6 +83,9 @@ class Graphs:
             # Any segment might read the attribute, and a few steps cannot show that none does.
             self._give_up("the step", f"the task changes self.{changed}; keep it in a sim.buffer and use copy_()")
             return
+        if cause := obstacle():
+            self._give_up("the learner", cause)
+            return
 
         for name, call in {call.segment.__name__: call for call in calls}.items():
             load(call.before)
@@ -88,7 +94,9 @@ class Graphs:
                     raise RuntimeError(eager[name])
                 self.replays[name] = record(call.segment, self._device, self._compiled)
             except RuntimeError as error:
-                self._give_up(f"the {name!r} segment", str(error))
+                is_checked = self._task and isinstance(error, BrokenRuleError)
+                hint = "; `unilab check` gives the line and the fix" if is_checked else users_line(error)
+                self._give_up(f"the {name!r} segment", f"{error}{hint}")
         # An eager segment can feed a later graph new addresses, so start again after each one that is dropped.
         while difference := self._first_difference(calls, save, load):
             name, key = difference

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import TypedDict
 
+from unilab.errors import ConfigError, suggest
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -59,8 +61,16 @@ def to_plain(layout: Layout) -> PlainLayout:
     )
 
 
-def groups_seen_by(role: str, shapes: Mapping[str, Sequence[int]]) -> list[str]:
-    """The "actor" sees "policy" and every image. The "critic" sees "critic" if there is one, and else the same."""
+def groups_seen_by(role: str, shapes: Mapping[str, Sequence[int]], chosen: Sequence[str] | None = None) -> list[str]:
+    """Unless others were `chosen`, the "actor" sees "policy" and every image.
+
+    The "critic" sees "critic" if there is one, and else the same.
+    """
+    for group in chosen or ():
+        if group not in shapes:
+            raise ConfigError(f"algo.{role}_groups names {group!r}, which the task lacks. {suggest(group, shapes)}")
+    if chosen:
+        return list(chosen)
     if role == "critic" and "critic" in shapes:
         return ["critic"]
     return ["policy", *(group for group, shape in shapes.items() if len(shape) > 1)]

@@ -20,18 +20,13 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
     model, size, limit = env.sim.model, env.num_actions, env.action_limit
     keys = (*_describe(model, []), "action_scale", "default_pose", "action_clip", "held")
     result: dict[str, Any] = dict.fromkeys(keys)
-    if hasattr(env.task, "control") or model.nu != model.nactuator:
-        return result
-    nudge = limit / 8
-    rest = _control(env, np.zeros(size))
-    slopes = np.stack([_control(env, nudge * unit) - rest for unit in np.eye(size)]) / nudge
-    driven = np.abs(slopes).argmax(axis=1)
-    if ((slopes != 0).sum(axis=1) != 1).any() or len(set(driven)) < size:
+    if not (found := _driven(env)):
         return result
 
+    driven, scale, rest = found
     result |= _describe(model, driven.tolist())
     others = np.setdiff1d(np.arange(model.nu), driven)
-    scale, rng = slopes[np.arange(size), driven], np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     trials = []
     for _ in range(4):  # in other states, and beyond the limit
         action = rng.uniform(-3 * limit, 3 * limit, size)
@@ -47,6 +42,29 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
             numbers = {"action_scale": _rounded(scale), "default_pose": _rounded(rest[driven])}
             return result | numbers | {"action_clip": limit if clip == limit else None}
     return result
+
+
+def action_targets(env: TorchEnv) -> tuple[list[str], list[float]] | None:
+    """What each action drives, and its scale, unless an action drives several actuators. The env stays as it was."""
+    found = _driven(env)
+    return found and (_describe(env.sim.model, found[0].tolist())["action_names"], _rounded(found[1]))
+
+
+def actuator_targets(model: mujoco.MjModel) -> list[str]:
+    return [_target_name(model, model.actuator(index)) for index in range(model.nactuator)]
+
+
+def _driven(env: TorchEnv) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Each action's actuator and scale, and the controls for an action of zero."""
+    model, size, nudge = env.sim.model, env.num_actions, env.action_limit / 8
+    if hasattr(env.task, "control") or model.nu != model.nactuator:
+        return None
+    rest = _control(env, np.zeros(size))
+    slopes = np.stack([_control(env, nudge * unit) - rest for unit in np.eye(size)]) / nudge
+    driven = np.abs(slopes).argmax(axis=1)
+    if ((slopes != 0).sum(axis=1) != 1).any() or len(set(driven)) < size:
+        return None
+    return driven, slopes[np.arange(size), driven], rest
 
 
 def _describe(model: mujoco.MjModel, indices: list[int]) -> dict[str, list[Any]]:

@@ -45,14 +45,18 @@ def evaluate(
 ) -> Score:
     """What `unilab eval --json` prints. `EnvCfg` fields go in `env`, as for `train`, or are keywords, as for `load`."""
     episodes = validated(_Settings, {"episodes": episodes}, "")["episodes"]
-    num_envs = math.ceil(episodes / math.ceil(episodes / _MAX_ENVS))  # the fewest rounds, and barely more episodes
-    settings = combined({"env": {"num_envs": num_envs}}, {"env": env or {}}, {"env": cfg})["env"]
+    settings = combined({"env": {"num_envs": envs_for(episodes)}}, {"env": env or {}}, {"env": cfg})["env"]
     loaded, policy = load(run, task_options, task=task, **settings)
     with loaded:
         result = score(loaded, policy, episodes)
     del loaded
     gc.collect()  # an env's parts refer to each other, so its memory would otherwise wait for the collector
     return result
+
+
+def envs_for(episodes: int) -> int:
+    """The fewest rounds, and barely more episodes."""
+    return math.ceil(episodes / math.ceil(episodes / _MAX_ENVS))
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """`unilab.export`: a policy as one ONNX file that says how to use it. docs/export.md gives the format."""
 
+import contextlib
+import io
 import json
 import os
 import warnings
@@ -12,16 +14,16 @@ import torch
 
 from unilab.common.files import output_path, replacing
 from unilab.common.quiet import quiet_log
+from unilab.common.tracebacks import users_line
 from unilab.config.task_settings import plain_settings
 from unilab.config.validation import plain
-from unilab.env.layout import groups_seen_by
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
 from unilab.learning.action_metadata import describe_actions
 from unilab.learning.networks.models import Actor
 from unilab.learning.policy import load_parts
-from unilab.learning.runs.checkpoint import RunPath
+from unilab.learning.runs.checkpoint import RunPath, open_checkpoint
 
 EXPORT_VERSION = 1
 _OF_A_TERM = ("name", "start", "size", "formula", "units", "scale", "frame", "joints")
@@ -51,28 +53,21 @@ def write_onnx(
 ) -> tuple[Path, dict[str, Any]]:
     """Returns the file's path and its metadata."""
     path = output_path("out", os.fspath(out), ".onnx") if out else None
-    env, network, iteration = load_parts(run, None, task, {"num_envs": 2, "backend": "cpu"})
+    checkpoint = open_checkpoint(run)
+    env, network = load_parts(checkpoint, None, task, {"num_envs": 2, "backend": "cpu"})
     with env:
         folder = Path(run).expanduser()
         path = path or output_path("out", str((folder if folder.is_dir() else folder.parent) / "policy.onnx"), ".onnx")
-        shapes = {group: env.layout.shapes[group] for group in groups_seen_by("actor", env.layout.shapes)}
+        shapes = {group: env.layout.shapes[group] for group in network.groups}
         actor = _Positional(network, list(shapes)).eval()
-        metadata = _metadata(env) | {"iteration": iteration}
-    inputs = {"obs" if group == "policy" else group: shape for group, shape in shapes.items()}
+        metadata = _metadata(env, network.groups) | {"iteration": checkpoint.iteration}
+    inputs = {_input_name(group): shape for group, shape in shapes.items()}
     inputs |= {f"{name}_in": (width,) for name, width in actor.memory.items()}
-    batch = torch.export.Dim("batch")
-    with quiet_log("torch.onnx"), warnings.catch_warnings(action="ignore"):  # it remarks on its own internals
-        program = torch.onnx.export(
-            actor,
-            tuple(torch.zeros(2, *shape) for shape in inputs.values()),  # a batch of 1 would be taken as fixed
-            input_names=list(inputs),
-            output_names=["actions", *(f"{name}_out" for name in actor.memory)],
-            dynamic_shapes=(tuple({0: batch} for _ in inputs),),
-            opset_version=18,
-            verbose=False,
+    if len(inputs.keys() - {"actions"}) < len(shapes) + len(actor.memory):
+        raise ConfigError(
+            f"One of the groups {list(shapes)} has the name of another input, or of the output. Rename it."
         )
-    assert program is not None
-    model = program.model_proto
+    model = _traced(actor, inputs)
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
@@ -84,16 +79,44 @@ def write_onnx(
     return path, metadata
 
 
-def _metadata(env: TorchEnv) -> dict[str, Any]:
+def _traced(actor: _Positional, inputs: dict[str, tuple[int, ...]]) -> onnx.ModelProto:
+    batch = torch.export.Dim("batch")
+    try:
+        # It remarks on its own internals, and prints what it had traced when it fails.
+        with quiet_log("torch"), warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            program = torch.onnx.export(
+                actor,
+                tuple(torch.zeros(2, *shape) for shape in inputs.values()),  # a batch of 1 would be taken as fixed
+                input_names=list(inputs),
+                output_names=["actions", *(f"{name}_out" for name in actor.memory)],
+                dynamic_shapes=(tuple({0: batch} for _ in inputs),),
+                opset_version=18,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = error.__cause__ or error
+        raise ConfigError(
+            f"The actor cannot be exported{users_line(cause)}: {str(cause).splitlines()[0][:200]}. In its forward, use "
+            "torch.where in place of a branch on a tensor's value, and only operations that ONNX has."
+        ) from error
+    assert program is not None
+    return program.model_proto
+
+
+def _input_name(group: str) -> str:
+    return "obs" if group == "policy" else group
+
+
+def _metadata(env: TorchEnv, groups: list[str]) -> dict[str, Any]:
     own, changed = _from_the_task(env)
     meanings = own.pop("observations", {})
     layout: dict[str, list[dict[str, Any]]] = {}
-    for group in groups_seen_by("actor", env.layout.shapes):
-        terms = layout["obs" if group == "policy" else group] = []
+    for group in groups:
+        terms = layout[_input_name(group)] = []
         for name, place in env.layout.observations[group].items():
             meaning = {"scale": 1.0, **meanings[name]} if name in meanings and (group, name) not in changed else {}
             terms.append(
-                dict.fromkeys(_OF_A_TERM)
+                dict.fromkeys(_OF_A_TERM if meanings else ())
                 | meaning
                 | {"name": name, "start": place.start, "size": place.stop - place.start}
             )
@@ -102,7 +125,8 @@ def _metadata(env: TorchEnv) -> dict[str, Any]:
         "control_period": env.dt,
         "sim_dt": env.cfg.sim_dt,
         "observations": layout,
-        "obs_history": env.cfg.obs_history,
+        "obs_history": env.layout.history["policy"],
+        "history": {_input_name(group): env.layout.history[group] for group in groups},
         "action_delay": env.cfg.action_delay,
         "task_settings": plain_settings(env.task),
         "task": own,

@@ -1,21 +1,36 @@
-"""From what the user asked for to a run that can start: a new one, or a resume."""
+"""From what the user asked for to a run that can start: a new one, a fine-tuning or a resume."""
 
 import dataclasses
 import logging
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from unilab.backends.registry import choose_backend
+from unilab.config.presets import Presets
 from unilab.config.resolver import combined, resolve_training, train_cfg
-from unilab.config.task_registry import TaskChoice, TaskSource, task_file
+from unilab.config.task_registry import TaskChoice, TaskSource
 from unilab.config.task_settings import TaskSettings, class_defaults, plain_settings
-from unilab.config.training import FIXED_BY_WEIGHTS, TrainCfg, check_sizes
-from unilab.config.validation import Settings, plain
+from unilab.config.training import (
+    FIXED_BY_WEIGHTS,
+    ROLES,
+    AlgoCfg,
+    TrainCfg,
+    algo_cfg,
+    check_sizes,
+    own_network,
+    roles_of,
+)
+from unilab.config.user_files import file_in
+from unilab.config.validation import Settings, Whole, merged, plain
 from unilab.errors import ConfigError
+from unilab.learning.fine_tuning import inherited_settings
 from unilab.learning.runs.checkpoint import Checkpoint, open_checkpoint
+from unilab.learning.runs.class_code import FROM_A_SCRIPT
+from unilab.learning.runs.network_code import Networks, NetworkSource, find_network, stored_network, with_classes
 from unilab.learning.runs.saved_settings import SavedTask, with_changes
-from unilab.learning.runs.task_code import FROM_A_SCRIPT, made_findable, stand_in_for, stored_task, trained_here
+from unilab.learning.runs.task_code import made_findable, stand_in_for, stored_task, trained_here
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +41,27 @@ class Plan:
 
     cfg: TrainCfg
     source: TaskSource
+    networks: Networks
+    """The user's own."""
     resumes: tuple[Path, SavedTask] | None = None
     """The checkpoint's path, and its task with the user's changes."""
+    branches: bool = False
+    """The resumed run's folder holds copies of another scene, or of other code."""
+    fine_tunes: tuple[Path, tuple[str, ...]] | None = None
+    """The checkpoint's path, and the networks to take from it."""
+    teacher: Path | None = None
+    sweep_key: str | None = None
+    """For a run of a sweep: by this it knows its folder again."""
+
+    @property
+    def sources(self) -> dict[str, TaskSource | NetworkSource]:
+        """The task, and the user's networks."""
+        return {"task": self.source, **self.networks}
+
+    @property
+    def algo_settings(self) -> Settings:
+        """With names in place of classes."""
+        return vars(self.cfg.algo) | {role: x.name for role, x in self.networks.items() if role in ROLES}
 
 
 def plan_training(task: TaskChoice | None, given: Settings, config_dir: str | os.PathLike[str] | None = None) -> Plan:
@@ -35,22 +69,66 @@ def plan_training(task: TaskChoice | None, given: Settings, config_dir: str | os
     if given.get("resume") is not None:
         plan = _plan_resume(open_checkpoint(given["resume"]), task, given)
     else:
-        cfg, source = resolve_training(task, given, config_dir)
-        if cfg.resume:  # from a preset
-            return plan_training(None, given | {"resume": cfg.resume})
-        plan = Plan(cfg, made_findable(source))
+        plan = _plan_new(task, given, config_dir)
+        if plan.cfg.resume:  # from a preset
+            return plan_training(None, given | {"resume": plan.cfg.resume})
+        if plan.cfg.init_from and not plan.fine_tunes:  # likewise
+            return plan_training(task, given | {"init_from": plan.cfg.init_from}, config_dir)
+    plan.cfg.algo = with_classes(plan.cfg.algo, plan.networks)
     check_sizes(plan.cfg.algo, plan.cfg.env.num_envs)
     return plan
 
 
+def _plan_new(task: TaskChoice | None, given: Settings, config_dir: str | os.PathLike[str] | None) -> Plan:
+    chosen = combined(given)
+    origin = open_checkpoint(given["init_from"]) if given.get("init_from") is not None else None
+    teacher = open_checkpoint(chosen["algo"]["teacher"]) if chosen["algo"].get("teacher") else None
+    layers: list[Settings] = [{"algo": "distill"}] if teacher else []
+    roles: tuple[str, ...] = ()
+    stored = None
+    if task is None and (earlier := origin or teacher):
+        stored, config = stored_task(earlier), earlier.config
+        task = config["task_name"] if config["task_name"] in Presets(config_dir).names("task") else stored.template
+        settings = config["task"] | config.get("inferred", {})
+        layers.append({"task": {key: Whole(x) if isinstance(x, dict) else x for key, x in settings.items()}})
+    if origin:
+        inherited, roles = inherited_settings(origin, combined(*layers, given)["algo"])
+        layers.append(inherited)
+    cfg, source = resolve_training(task, combined(*layers, given) if layers else given, config_dir)
+    networks = _networks(cfg.algo, chosen["algo"], origin, roles)
+    if (path := getattr(cfg.algo, "teacher", None)) and not teacher:  # from a preset
+        teacher = open_checkpoint(path)
+    if teacher and (own := stored_network(teacher, "actor")):
+        networks["teacher"] = own
+    fine_tunes = (origin.path, roles) if origin else None
+    source = stored or made_findable(source)
+    return Plan(cfg, source, networks, fine_tunes=fine_tunes, teacher=teacher.path if teacher else None)
+
+
+def _networks(cfg: AlgoCfg, given: Settings, run: Checkpoint | None, roles: Sequence[str]) -> dict[str, NetworkSource]:
+    """Those `roles` come from the earlier `run`, unless the user has named a class."""
+    networks = {}
+    for role in roles_of(cfg):
+        if run and role in roles and role not in given:
+            networks[role] = stored_network(run, role)
+        elif name := own_network(cfg, role):
+            networks[role] = find_network(name, role)
+    return {role: source for role, source in networks.items() if source}
+
+
 def _plan_resume(checkpoint: Checkpoint, task: TaskChoice | None, given: Settings) -> Plan:
     config, chosen = checkpoint.config, combined(given)
-    for key in FIXED_BY_WEIGHTS:
-        if (value := plain(chosen["algo"].get(key, trained := config["algo"].get(key)), key)) != trained:
+    trained = plain(algo_cfg(config["algo"]), "algo")
+    wanted = merged(trained, chosen["algo"])
+    for key in (*FIXED_BY_WEIGHTS, *ROLES):
+        before, now = trained.get(key), wanted.get(key)
+        if bool(before) != bool(now) if key in ROLES else plain(now, key) != before:
             raise ConfigError(
-                f"{checkpoint.path} was trained with algo.{key}={trained}, which a resume cannot change to {value}. "
+                f"{checkpoint.path} was trained with algo.{key}={before}, which a resume cannot change to {now}. "
                 "Drop that setting, or start a new run."
             )
+    if given.get("init_from") not in (None, config.get("init_from")):
+        raise ConfigError("resume= carries a run on, and init_from= starts a new one from its weights. Give only one.")
     if "task_class" in given:
         raise ConfigError("A resume cannot set task_class. To take up an edited file, give task=FILE.py:Class.")
     of_one_command: Settings = {"run_dir": None, "max_seconds": None}
@@ -68,14 +146,19 @@ def _plan_resume(checkpoint: Checkpoint, task: TaskChoice | None, given: Setting
         )
     backend, device = choose_backend(cfg.env.backend, cfg.env.device)
     cfg.env.backend, cfg.env.device = backend, str(device)
-    return Plan(cfg, source, (checkpoint.path, saved))
+    networks = _networks(cfg.algo, chosen["algo"], checkpoint, ROLES)
+    is_edited = any(x.code != checkpoint.files.get(f"{role}.py") for role, x in networks.items())
+    if "teacher" in checkpoint.learner and (teacher := stored_network(checkpoint, "teacher")):
+        networks["teacher"] = teacher
+    resumes, branches = (checkpoint.path, saved), saved.changes_scene or is_edited
+    return Plan(cfg, source, networks, resumes, branches, sweep_key=checkpoint.run.get("sweep_key"))
 
 
 def _task_to_resume(checkpoint: Checkpoint, task: TaskChoice | None) -> tuple[TaskSource, TaskSource | None]:
     """The task and, if the user's own was named again in order to take up edits, the one that was trained."""
     config, code = checkpoint.config, checkpoint.files.get("task.py")
-    if task is None or (isinstance(task, str) and task == config["task_name"] and not task_file(task)):
-        file = task_file(config["task_class"])
+    if task is None or (isinstance(task, str) and task == config["task_name"] and not file_in(task)):
+        file = file_in(config["task_class"])
         if file and code and file.is_file() and file.read_bytes() != code and not code.startswith(FROM_A_SCRIPT):
             edited = shlex.quote(f"task={config['task_class']}")
             log.warning("%s has been edited, but the run keeps to its copy. To use the edits, add %s", file, edited)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from unilab.config.resolver import env_cfg
-from unilab.config.training import algo_cfg
+from unilab.config.task_registry import TaskChoice
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
 from unilab.learning.algos.registry import load_actor
 from unilab.learning.networks.builtin import Memory
 from unilab.learning.networks.models import Actor
-from unilab.learning.runs.checkpoint import RunPath, open_checkpoint
+from unilab.learning.runs.checkpoint import Checkpoint, RunPath, open_checkpoint
+from unilab.learning.runs.network_code import stored_algo, stored_network
 from unilab.learning.runs.restore import continue_curriculum, misfit, restore_env
 from unilab.learning.runs.saved_settings import with_changes
 from unilab.learning.runs.task_code import stand_in_for, stored_task
@@ -36,7 +37,7 @@ class Policy:
     @torch.no_grad()
     def __call__(self, obs: Mapping[str, Tensor]) -> Tensor:
         """The action, (num_envs, num_actions), for observations as the env returns them."""
-        like = obs["policy"]
+        like = obs[self._actor.groups[0]]
         memory = self._memory or tuple(like.new_zeros(len(like), size) for size in self._actor.memory_sizes.values())
         action: Tensor
         action, self._memory = self._actor(obs, memory)
@@ -62,27 +63,28 @@ def load(
     The backend is chosen afresh for this machine, and any curriculum carries on from the checkpoint's stage. `task` is
     for a run that could not store its task's code. One that did runs it, so load only such runs as you trust.
     """
-    env, actor, iteration = load_parts(run, task_options, task, cfg)
-    return env, Policy(actor, iteration)
+    env_cfg(cfg)  # before anything slow
+    checkpoint = open_checkpoint(run)
+    env, actor = load_parts(checkpoint, task_options, task, cfg)
+    return env, Policy(actor, checkpoint.iteration)
 
 
 def load_parts(
-    run: RunPath, task_options: Mapping[str, Any] | None, task: str | type[Task] | Task | None, cfg: Mapping[str, Any]
-) -> tuple[TorchEnv, Actor, int]:
-    """The env, the actor's network and its iteration."""
-    env_cfg(cfg)  # before anything slow
-    checkpoint, usual = open_checkpoint(run), env_cfg({})
-    source = stored_task(checkpoint) if task is None else stand_in_for(checkpoint, task)
-    this_machine = {"env": {key: getattr(usual, key) for key in _OF_THE_MACHINE}}
-    saved = with_changes(checkpoint, source, this_machine, {"task": task_options or {}, "env": cfg})
-    env = restore_env(checkpoint, saved, env_cfg(saved.settings["env"]), ["actor"])
+    checkpoint: Checkpoint, task_options: Mapping[str, Any] | None, task: TaskChoice | None, cfg: Mapping[str, Any]
+) -> tuple[TorchEnv, Actor]:
+    algo = stored_algo(checkpoint.config["algo"], stored_network(checkpoint, "actor"))
+    env = load_env(checkpoint, task_options, task, cfg)
     continue_curriculum(checkpoint, env)
     try:
-        weights = checkpoint.learner["actor_state_dict"]
-        return (
-            env,
-            load_actor(env.layout, algo_cfg(checkpoint.config["algo"]), weights, env.device),
-            checkpoint.iteration,
-        )
+        return env, load_actor(env.layout, algo, checkpoint.learner["actor_state_dict"], env.device)
     except (RuntimeError, KeyError) as error:
         raise misfit(checkpoint, error) from None
+
+
+def load_env(
+    checkpoint: Checkpoint, task_options: Mapping[str, Any] | None, task: TaskChoice | None, cfg: Mapping[str, Any]
+) -> TorchEnv:
+    source, usual = stored_task(checkpoint) if task is None else stand_in_for(checkpoint, task), env_cfg({})
+    this_machine = {"env": {key: getattr(usual, key) for key in _OF_THE_MACHINE}}
+    saved = with_changes(checkpoint, source, this_machine, {"task": task_options or {}, "env": cfg})
+    return restore_env(checkpoint, saved, env_cfg(saved.settings["env"]), ["actor"])

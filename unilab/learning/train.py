@@ -92,7 +92,7 @@ def train(
     """
     if callback is not None and not callable(callback):
         raise ConfigError(f"callback={callback!r} cannot be called. Give a function that takes the progress.")
-    given = {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in settings.items()}
+    given, algo = _with_paths_as_text(settings), _with_paths_as_text(algo) if isinstance(algo, Mapping) else algo
     given |= {key: x for key, x in {"task": task_options, "env": env, "algo": algo}.items() if x is not None}
     run = run_plan(
         plan_training(os.fspath(task) if isinstance(task, os.PathLike) else task, given, config_dir), callback, []
@@ -107,6 +107,10 @@ def train(
         )
         signal.raise_signal(signal.Signals[run.stopped_by])
     return run
+
+
+def _with_paths_as_text(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: os.fspath(x) if isinstance(x, os.PathLike) else x for key, x in settings.items()}
 
 
 @torch.inference_mode(False)
@@ -131,6 +135,7 @@ def _iterate(trainer: Trainer, callback: Callable[[Progress], object] | None, re
         log.warning("This run has had its %d iterations. To train more, raise iterations=.", first)
     while not stopped_by:
         trainer.iterate()
+        trainer.evaluate_if_due()
         try:
             trainer.write_logs()
             if callback:

@@ -18,6 +18,7 @@ import torch
 import unilab
 from unilab.config.inferred import inferred_settings
 from unilab.config.task_settings import plain_settings
+from unilab.config.training import roles_of
 from unilab.config.validation import plain
 from unilab.env.layout import to_plain
 from unilab.env.step.random_numbers import rank_seed
@@ -25,14 +26,17 @@ from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
 from unilab.learning.algos.registry import load_actor, make_learner
+from unilab.learning.best import Evaluator
+from unilab.learning.fine_tuning import take_weights
 from unilab.learning.plan import Plan
 from unilab.learning.policy import Policy
 from unilab.learning.ranks import Ranks
-from unilab.learning.runs import restore, task_code
+from unilab.learning.runs import network_code, restore, task_code
 from unilab.learning.runs.checkpoint import Checkpoint, History, RunRecord, checkpoints_in, id_of_run, open_checkpoint
 from unilab.learning.runs.folder import RunFolder, require_unused
 from unilab.learning.runs.logs import Logs, require_wandb
 from unilab.learning.runs.migrations import history_from_events
+from unilab.learning.teacher import as_teacher, read_teacher
 from unilab.viewing.video import Clips, Painter
 
 log = logging.getLogger(__name__)
@@ -51,9 +55,10 @@ class Trainer:
         self._folder: RunFolder | None = None
         self._logs: Logs | None = None
         self._clips: Clips | None = None
+        self._evaluator: Evaluator | None = None
         self._run_id, cfg, leads = uuid.uuid4().hex, plan.cfg, ranks.rank == 0
         with ranks.together():
-            parent = self._open_parent(plan.resumes[0], plan.resumes[1].changes_scene) if plan.resumes else None
+            parent = self._open_parent(plan.resumes[0], plan.branches) if plan.resumes else None
             if leads and not self._folder:
                 require_unused(cfg.run_dir)
             if cfg.wandb:
@@ -69,6 +74,7 @@ class Trainer:
         cfg, ranks, plan, stack, leads = self.cfg, self.ranks, self._plan, self._stack, self.ranks.rank == 0
         is_new, self._run_id = ranks.share((self._folder is None, self._run_id))[0]
         task_code.remember(self._run_id, plan.source)
+        network_code.remember(self._run_id, plan.networks)
         with ranks.together():
             if leads and is_new:
                 self._folder = stack.enter_context(contextlib.closing(RunFolder.create(cfg.run_dir, cfg.task_name)))
@@ -85,10 +91,11 @@ class Trainer:
         envs = f"{self.env.num_envs} envs" + (f" on each of {ranks.size} ranks," if ranks.size > 1 else "")
         where = f"{self.env.cfg.backend} ({self.env.device}), in {self.run_dir}"
         log.info("Training %s with %s: %s on %s", cfg.task_name, cfg.algo.name, envs, where)
-        if plan.source.to_load and leads:
-            log.warning("To load %s in another process, note that %s", self.run_dir, plan.source.to_load)
+        for source in plan.sources.values() if leads else ():
+            if source.to_load:
+                log.warning("To load %s in another process, note that %s", self.run_dir, source.to_load)
 
-    def _open_parent(self, path: Path, changes_scene: bool) -> Checkpoint:
+    def _open_parent(self, path: Path, branches: bool) -> Checkpoint:
         """Read what is resumed, and decide whether to carry on in its folder."""
         cfg, parent, folder = self.cfg, open_checkpoint(path), path.parent
         self.iteration, self.env_steps = parent.iteration, parent.env_steps
@@ -102,7 +109,7 @@ class Trainer:
         # Carrying on in place would otherwise overwrite later checkpoints, or leave a copy of another model there.
         was_named = Path(str(cfg.resume)).expanduser() != path
         is_at_home = was_named or (id_of_run(folder) == parent.run["id"] and is_latest())
-        if self.ranks.rank == 0 and is_at_home and not (cfg.run_dir or changes_scene):
+        if self.ranks.rank == 0 and is_at_home and not (cfg.run_dir or branches):
             self._folder = self._stack.enter_context(contextlib.closing(RunFolder(folder)))
             self._run_id = parent.run["id"]
             if not is_latest():
@@ -113,18 +120,29 @@ class Trainer:
         cfg, saved = self.cfg, self._plan.resumes and self._plan.resumes[1]
         settings = dataclasses.replace(cfg.env, device=self.ranks.own_device(cfg.env.device))
         if parent and saved:
-            self.env = restore.restore_env(parent, saved, settings, ["actor", "critic"])
+            self.env = restore.restore_env(parent, saved, settings, roles_of(cfg.algo))
         else:
             self.env = TorchEnv(cast(Task, cfg.task), settings)
         env = self._stack.enter_context(self.env)
         inferred = inferred_settings(env.task) | (saved.inferred if saved else {})
-        resolved = {"task_class": self._plan.source.name, "task": plain_settings(env.task), "env": env.cfg}
+        algo = self._plan.algo_settings
+        resolved = {
+            "algo": algo,
+            "task_class": self._plan.source.name,
+            "task": plain_settings(env.task),
+            "env": env.cfg,
+        }
         self._config = plain(vars(cfg) | resolved | {"inferred": inferred}, "the config")
 
         self._other_generators = restore.generator_states(env.device)
         self._stack.callback(self._swap_generators)
         torch.manual_seed(rank_seed(cfg.env.seed, stream=2 + self.iteration))
-        self.learner = make_learner(env, cfg.algo, self.ranks)
+        self._teacher = read_teacher(self._plan.teacher, env) if self._plan.teacher else None
+        self._teacher = parent.learner.get("teacher") if parent else self._teacher
+        teacher = self._teacher and as_teacher(self._teacher, self._plan.networks.get("teacher"))
+        self.learner = make_learner(env, cfg.algo, self.ranks, teacher)
+        if self._plan.fine_tunes:
+            take_weights(*self._plan.fine_tunes, self.learner, cfg.algo)
         if parent and saved:
             restore.resume(parent, saved, cfg, self.learner)
         else:
@@ -163,6 +181,20 @@ class Trainer:
         }
         self.history.append(row | row_of_times | {name: float(value) for name, value in scalars.items()})
 
+    def evaluate_if_due(self) -> None:
+        """Add a score to this iteration's row, and keep the checkpoint if it is the best so far."""
+        cfg = self.cfg
+        if not cfg.eval_interval or (self.iteration % cfg.eval_interval and self.iteration != cfg.iterations):
+            return
+        checkpoint, scalars = self._checkpoint(None), {}
+        with self.ranks.together():
+            if checkpoint and self._folder:
+                if not self._evaluator:
+                    evaluator = Evaluator(checkpoint, self._plan, self.env, self._folder)
+                    self._evaluator = self._stack.enter_context(contextlib.closing(evaluator))
+                scalars = self._evaluator.judge(checkpoint)
+        self.history[-1] |= self.ranks.share(scalars)[0]
+
     def _env_scalars(self, own_stats: dict[str, float]) -> dict[str, float]:
         """The env's statistics for this iteration, over all ranks."""
         stats, per_episode = self.ranks.share(own_stats), stepper_of(self.env).segments.episode_means.names
@@ -187,26 +219,33 @@ class Trainer:
         return Policy(load_actor(self.env.layout, self.cfg.algo, weights, self.env.device), self.iteration)
 
     def save(self, stopped_by: str | None) -> None:
+        checkpoint = self._checkpoint(stopped_by)
+        with self.ranks.together():
+            if checkpoint and self._folder:
+                self._folder.save(checkpoint, self.cfg.keep_checkpoints)
+        self._find_folder()
+
+    def _checkpoint(self, stopped_by: str | None) -> Checkpoint | None:
+        """Every rank takes part, and the first gets it."""
         with self.ranks.together():
             self.env.check()  # no checkpoint is written past a latched fault
             own = restore.rank_state(self.learner)
-        states, scene, source = self.ranks.gather(own), stepper_of(self.env).scene, self._plan.source
-        with self.ranks.together():
-            if self._folder:
-                needs = {"needs_build": scene.task_depends_on_build, "to_load": source.to_load}
-                checkpoint = Checkpoint(
-                    self.iteration,
-                    self.env_steps,
-                    self._config | {"run_dir": str(self._folder.path)},
-                    to_plain(self.env.layout),
-                    cast(RunRecord, {"id": self._run_id, "stopped_by": stopped_by, **needs, "versions": _versions()}),
-                    scene.files | ({"task.py": source.code} if source.code else {}),
-                    self.history,
-                    restore.on_host(self.learner.shared_state()),
-                    states,
-                )
-                self._folder.save(checkpoint, self.cfg.keep_checkpoints)
-        self._find_folder()
+        states, scene, plan = self.ranks.gather(own), stepper_of(self.env).scene, self._plan
+        if not self._folder:
+            return None
+        record = RunRecord(
+            id=self._run_id,
+            stopped_by=stopped_by,
+            needs_build=scene.task_depends_on_build,
+            to_load=plan.source.to_load,
+            sweep_key=plan.sweep_key,
+            versions=_versions(),
+        )
+        code = {f"{name}.py": x.code for name, x in plan.sources.items() if x.code}
+        learner = restore.on_host(self.learner.shared_state()) | ({"teacher": self._teacher} if self._teacher else {})
+        config, layout = self._config | {"run_dir": str(self._folder.path)}, to_plain(self.env.layout)
+        counts, files = (self.iteration, self.env_steps), scene.files | code
+        return Checkpoint(*counts, config, layout, record, files, self.history, learner, states)
 
     def finish(self) -> None:
         with self.ranks.together():

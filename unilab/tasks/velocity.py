@@ -2,7 +2,7 @@
 
 import logging
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import mujoco
 import numpy as np
@@ -50,8 +50,8 @@ class Velocity(LeggedTask):
     """A factor on all observation noise."""
     push_speed: _Amount = 0.3
     push_seconds: Positive = 8.0
-    height_scan: bool = False
-    """Let the policy see the ground's height on a grid around the base."""
+    height_scan: bool | Literal["critic"] = False
+    """Observe the ground's height on a grid around the base. With "critic", the policy stays blind."""
 
     reward_weights: dict[str, float] = {
         "alive": 1.5,
@@ -144,7 +144,8 @@ class Velocity(LeggedTask):
         self.base_height = sim.buffer("base_height")
         self._zero = sim.tensor(0.0)
         widths = {"joint_positions": len(joints), "joint_velocities": len(joints), "height_scan": len(self.scan_points)}
-        self._noise_widths = {x: widths.get(x, 3) for x in NOISE if x != "height_scan" or self.height_scan}
+        self._hidden = ["height_scan"] if self.height_scan in (False, "critic") else []  # from the policy
+        self._noise_widths = {x: widths.get(x, 3) for x in NOISE if x not in self._hidden}
         self._noise = sim.tensor(np.concatenate([np.full(n, NOISE[x]) for x, n in self._noise_widths.items()]))
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
@@ -219,7 +220,8 @@ class Velocity(LeggedTask):
             "foot_heights": self._foot_heights(),
             "foot_contacts": self._foot_contacts(),
         }
-        return {"policy": sensed | self._with_noise(sim, sensed), "critic": sensed | privileged}
+        policy = {name: x for name, x in sensed.items() if name not in self._hidden}
+        return {"policy": policy | self._with_noise(sim, sensed), "critic": sensed | privileged}
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
         self._draw_command(sim, mask)

@@ -15,7 +15,7 @@ def test_a_time_out_bootstraps_from_the_final_observation_and_a_failure_does_not
     learner = learner_for(build(FailsOnce(), num_envs=2), "steps_per_env=6", "gamma=0.99")
     learner.critic.forward = lambda obs, _: (2.0 * obs["policy"], ())  # 10 for the final observation, and 8 before it
     learner.collect()
-    assert learner.rollout.returns[4].tolist() == pytest.approx([10.9, 1])
+    assert learner.returns[4].tolist() == pytest.approx([10.9, 1])
 
 
 def test_sac_stores_a_time_out_with_its_final_observation_and_as_not_terminal():

@@ -17,6 +17,7 @@ from unilab.backends.mujoco.cameras import HostCameras
 from unilab.backends.mujoco.mirrors import Mirror, Writes
 from unilab.backends.mujoco.refresh import Refresher, model_for_stepping, refreshed_sensors
 from unilab.backends.mujoco.touches import TouchTracker
+from unilab.common.cores import usable_cores
 from unilab.common.memory import require_memory
 from unilab.common.mjmodel import BLOW_UPS
 from unilab.errors import CapacityError, UnilabError
@@ -244,9 +245,3 @@ def _torch_rester() -> Callable[[], object]:
         return lambda: None
     pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", lambda kind: None)
     return lambda: pause(_OMP_PAUSE_SOFT)
-
-
-def usable_cores() -> int:
-    """This process's share of the cores that it may use, which in a container or under Slurm is not all of them."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))  # torchrun's ranks on this machine

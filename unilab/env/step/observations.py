@@ -13,11 +13,11 @@ from unilab.env.layout import Layout, from_plain
 from unilab.env.step.context import StepContext
 from unilab.env.step.state_store import Lifetime
 from unilab.env.step.term_checks import check_same_names, check_terms
-from unilab.errors import TaskError
+from unilab.errors import ConfigError, TaskError, suggest
 
 
 class Observations:
-    """With a history, "policy" holds that many frames, oldest first. A new episode's first frame fills all of them.
+    """A group with a history holds that many frames, oldest first. A new episode's first frame fills all of them.
 
     A group of the task's own naming whose terms are all (num_envs, channels, height, width) stays an image, with their
     channels side by side. Any other is flattened.
@@ -27,7 +27,7 @@ class Observations:
         final: What it would have been without this step's resets.
     """
 
-    def __init__(self, context: StepContext, latch: Latch, history: int) -> None:
+    def __init__(self, context: StepContext, latch: Latch, history: dict[str, int]) -> None:
         self._context, self._sim, self._latch, self._history = context, context.sim, latch, history
         self._widths: dict[str, dict[str, int]] = {}
         self._images: list[str] = []
@@ -53,7 +53,8 @@ class Observations:
         for group, frame in self._frames().items():
             if self._frame_count(group) > 1:
                 continued = torch.cat([self.final[group][:, : -frame.shape[1]], frame], dim=1)
-                frame = torch.where(started[:, None], frame.repeat(1, self._history), continued)
+                filled = torch.cat([frame] * self._frame_count(group), dim=1)
+                frame = torch.where(started.view(-1, *[1] * (frame.ndim - 1)), filled, continued)
             _copy_finite(self.latest[group], frame)
 
     def record_start(self, started: Tensor) -> None:
@@ -76,7 +77,7 @@ class Observations:
         )
 
     def _frame_count(self, group: str) -> int:
-        return self._history if group == "policy" else 1
+        return self._history.get(group, 1)
 
     def _frames(self, excused: Tensor | None = None) -> dict[str, Tensor]:
         """Each group's, with any non-finite value latched but still there, and zeros in the `excused` envs."""
@@ -111,6 +112,8 @@ class Observations:
             raise TaskError("observe", f"observe() must return groups of named terms, such as {example}.")
         if "policy" not in groups:
             raise TaskError("observe", f'observe() returned the groups {list(groups)}. One of them must be "policy".')
+        for group in self._history.keys() - groups.keys():
+            raise ConfigError(f"obs_history names the group {group!r}, which the task lacks. {suggest(group, groups)}")
         for group, terms in groups.items():
             check_terms(terms, "observe", sim.num_envs, scalar=False)
             pixels = self._image_size(group, terms)
@@ -120,9 +123,8 @@ class Observations:
             self._columns[group] = self._latch.columns("observation", widths)
             shape = (sum(widths.values()) * self._frame_count(group), *pixels)
             # The latest and the final observation, the copies that a step returns, and those of the dry run.
-            require_memory(
-                sim.num_envs, 6 * 4 * math.prod(shape), sim.device, "obs_history" if self._history > 1 else ""
-            )
+            setting = "obs_history" if self._frame_count(group) > 1 else ""
+            require_memory(sim.num_envs, 6 * 4 * math.prod(shape), sim.device, setting)
             self.latest[group] = store.allocate(f"env/obs/{group}", Lifetime.ENV, shape)
             self.final[group] = store.allocate(f"env/final_obs/{group}", Lifetime.ENV, shape)
         self._flat = {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unilab.backends.base import MAX_STATE
 from unilab.common.memory import require_memory
-from unilab.config.env import EnvCfg
+from unilab.config.env import EnvCfg, frames_by_group
 from unilab.config.task_settings import class_defaults
 from unilab.config.validation import reject_unknown
 from unilab.env.faults.latch import Latch
@@ -46,7 +46,7 @@ class Segments:
         self._context, self._task, self._sim, self._recorder, self.strict = context, task, sim, recorder, strict
         self.max_steps = max(1, math.ceil(min(cfg.max_episode_seconds / sim.dt, 2**60) - 1e-6))
         self.latch = Latch(context, cfg)
-        self.observations = Observations(context, self.latch, cfg.obs_history)
+        self.observations = Observations(context, self.latch, frames_by_group(cfg.obs_history))
         self.step_means = RunningMeans(store, "env/step_means")
         self.episode_means = RunningMeans(store, "env/episode_means")
         self.results: dict[str, Tensor] = {}

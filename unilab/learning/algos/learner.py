@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from unilab.common.memory import free_memory
-from unilab.config.training import AlgoCfg
+from unilab.config.training import AlgoCfg, builtin_options, own_network, roles_of
 from unilab.env.in_place import InPlaceEnv
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
+from unilab.learning.networks.models import shapes_seen_by
+from unilab.learning.networks.transfer import Inputs, Weights
 from unilab.learning.ranks import Ranks
 
 
@@ -62,6 +64,10 @@ class Learner(ABC):
         """Restore both states. Unless `same_episodes`, the env starts new ones, and may have another size."""
 
     @abstractmethod
+    def start_from(self, role: str, weights: Weights, inputs: Inputs) -> None:
+        """For fine-tuning: take another run's "actor" or "critic", but not its noise."""
+
+    @abstractmethod
     def set_learning_rate(self, rate: float) -> None: ...
 
     def share_weights(self) -> None:
@@ -80,19 +86,23 @@ class Learner(ABC):
             ) from None
 
 
-def require_room_for_networks(env: TorchEnv, cfg: AlgoCfg, networks: int) -> None:
-    """Each weight also has a gradient, Adam's two moments, and copies in a checkpoint."""
-    weights, inputs = 0, 0
-    for shape in env.layout.shapes.values():
-        channels = [shape[0], *(cfg.cnn_channels if len(shape) > 1 else ())]
-        weights += 9 * sum(a * b for a, b in itertools.pairwise(channels))
-        inputs = max(inputs, channels[-1] * max(1, math.prod(shape[1:]) // 4 ** (len(channels) - 1)))
-    if memory := getattr(cfg, "rnn_size", 0):
-        weights, inputs = weights + 4 * memory * (inputs + memory), memory
-    weights += sum(a * b for a, b in itertools.pairwise([inputs, *cfg.hidden_dims, env.num_actions]))
-    if (needed := 4 * 8 * networks * weights) > (free := free_memory(env.device)):
+def require_room_for_networks(env: TorchEnv, cfg: AlgoCfg, copies: int) -> None:
+    """Of the built-in ones. Each weight also has a gradient, Adam's two moments, and copies in a checkpoint."""
+    sizes = {role: builtin_options(cfg, role) for role in roles_of(cfg) if not own_network(cfg, role)}
+    weights = 0
+    for role, own in sizes.items():
+        inputs = 0
+        for shape in shapes_seen_by(role, env.layout.shapes, cfg).values():
+            channels = [shape[0], *(own.cnn_channels if len(shape) > 1 else ())]
+            weights += 9 * sum(a * b for a, b in itertools.pairwise(channels))
+            inputs += channels[-1] * max(1, math.prod(shape[1:]) // 4 ** (len(channels) - 1))
+        if getattr(cfg, "rnn", None) and (memory := getattr(cfg, "rnn_size", 0)):
+            weights, inputs = weights + 4 * memory * (inputs + memory), memory
+        weights += sum(a * b for a, b in itertools.pairwise([inputs, *own.hidden_dims, env.num_actions]))
+    if (needed := 4 * 8 * copies * weights) > (free := free_memory(env.device)):
+        widest = max((own.hidden_dims for own in sizes.values()), key=sum)
         raise ConfigError(
-            f"With algo.hidden_dims={cfg.hidden_dims}, the networks have {networks * weights:,} weights, and training "
+            f"With algo.hidden_dims={widest}, the networks have {copies * weights:,} weights, and training "
             f"them needs about {needed / 2**30:,.1f} GiB of memory on {env.device}, where {free / 2**30:,.1f} GiB is "
             "free. Make the layers narrower, or the observations smaller."
         )

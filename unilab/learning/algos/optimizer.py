@@ -28,21 +28,22 @@ class Adam:
     """
 
     def __init__(self, networks: Mapping[str, nn.Module], learning_rate: float, max_norm: float, extra: int) -> None:
-        self._parameters = prefixed(**{role: dict(network.named_parameters()) for role, network in networks.items()})
+        trained = {role: {k: x for k, x in net.named_parameters() if x.requires_grad} for role, net in networks.items()}
+        self._parameters = prefixed(**trained)
         self._max_norm, weights = max_norm, list(self._parameters.values())
         self.learning_rate = weights[0].new_full((), learning_rate)
         self._state = {
             name: {key: x.new_zeros(() if key == "step" else x.shape) for key in _STATE}
             for name, x in self._parameters.items()
         }
-        sizes = [sum(x.numel() for x in network.parameters()) for network in networks.values()]
+        sizes = [sum(x.numel() for x in own.values()) for own in trained.values()]
         self.gradients = weights[0].new_zeros(sum(sizes) + extra)
         *self._by_network, self.extra = self.gradients.split([*sizes, extra])
         parts = self.gradients[: sum(sizes)].split([x.numel() for x in weights])
         self._by_parameter = [part.view_as(x) for part, x in zip(parts, weights, strict=True)]
 
     def differentiate(self, loss: Tensor, extra: Sequence[Tensor]) -> None:
-        gradients = torch.autograd.grad(loss, list(self._parameters.values()))
+        gradients = torch.autograd.grad(loss, list(self._parameters.values()), materialize_grads=True)
         torch.cat([x.detach().reshape(-1) for x in (*gradients, *extra)], out=self.gradients)
 
     def step(self) -> None:

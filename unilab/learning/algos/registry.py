@@ -1,32 +1,42 @@
 """From an algorithm's settings to its learner, and to its trained actor. rsl_rl is imported only for SAC."""
 
-from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from unilab.config.training import AlgoCfg, PpoCfg, SacCfg
+from unilab.config.training import AlgoCfg, DistillCfg, OnPolicyCfg, PpoCfg, SacCfg
 from unilab.env.layout import Layout
 from unilab.env.torch_env import TorchEnv
+from unilab.learning.algos.distill import Distill
 from unilab.learning.algos.learner import Learner
 from unilab.learning.algos.ppo import Ppo
 from unilab.learning.networks.models import Actor, make_actor
+from unilab.learning.networks.transfer import Weights
 from unilab.learning.ranks import Ranks
 
 
-def make_learner(env: TorchEnv, cfg: AlgoCfg, ranks: Ranks) -> Learner:
+class Teacher(NamedTuple):
+    layout: Layout
+    cfg: AlgoCfg
+    weights: Weights
+
+
+def make_learner(env: TorchEnv, cfg: AlgoCfg, ranks: Ranks, teacher: Teacher | None = None) -> Learner:
     if isinstance(cfg, PpoCfg):
         return Ppo(env, cfg, ranks)
+    if isinstance(cfg, DistillCfg):
+        assert teacher
+        return Distill(env, cfg, ranks, load_actor(*teacher, env.device), teacher.layout)
     from unilab.learning.algos.sac import Sac
 
     assert isinstance(cfg, SacCfg)
     return Sac(env, cfg, ranks)
 
 
-def load_actor(layout: Layout, cfg: AlgoCfg, weights: Mapping[str, Tensor], device: torch.device) -> Actor:
+def load_actor(layout: Layout, cfg: AlgoCfg, weights: Weights, device: torch.device) -> Actor:
     with torch.random.fork_rng(devices=[]):  # initialising weights must not move the caller's generator
-        if isinstance(cfg, PpoCfg):
-            actor: Actor = make_actor(layout, cfg)
+        if isinstance(cfg, OnPolicyCfg):
+            actor: Actor = make_actor(layout, cfg, device)
             actor.load_state_dict(weights)
         else:
             from unilab.learning.algos.sac import TrainedActor

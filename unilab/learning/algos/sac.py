@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,13 +14,15 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from unilab.common.memory import require_memory
-from unilab.config.training import AlgoCfg, SacCfg
-from unilab.env.layout import Layout, groups_seen_by
+from unilab.config.training import AlgoCfg, SacCfg, builtin_options
+from unilab.env.layout import Layout
 from unilab.env.torch_env import TorchEnv
+from unilab.errors import ConfigError
 from unilab.learning.algos.learner import Learner, Report, prefixed, require_room_for_networks
 from unilab.learning.algos.replay_buffer import load_replay, save_replay
 from unilab.learning.networks.builtin import Memory
-from unilab.learning.networks.models import Actor
+from unilab.learning.networks.models import Actor, shapes_seen_by
+from unilab.learning.networks.transfer import Inputs, Weights, spread
 from unilab.learning.ranks import Ranks
 
 _ROLES = ("actor", "critic")
@@ -36,7 +39,7 @@ class Sac(Learner):
         # A checkpoint needs room for a second copy of the buffer.
         require_memory(cfg.replay_capacity, 2 * transition, env.device, setting="algo.replay_capacity")
         require_memory(cfg.batch_size, activations, env.device, setting="algo.batch_size")
-        require_room_for_networks(env, cfg, 4)  # an actor, two critics and their targets
+        require_room_for_networks(env, cfg, copies=2)  # there are two critics, and their targets
         algorithm = {
             "class_name": SAC,
             "num_updates": cfg.updates_per_step,
@@ -55,13 +58,14 @@ class Sac(Learner):
         settings = {
             "algorithm": algorithm,
             "num_steps_per_env": cfg.steps_per_env,
-            "obs_groups": {role: groups_seen_by(role, env.layout.shapes) for role in _ROLES},
+            "obs_groups": {role: list(shapes_seen_by(role, env.layout.shapes, cfg)) for role in _ROLES},
             "multi_gpu": {"global_rank": ranks.rank, "world_size": ranks.size} if ranks.size > 1 else None,
             **{role: _network_settings(env.layout, cfg, role) for role in _ROLES},
         }
         with contextlib.redirect_stdout(io.StringIO()):  # it prints its networks
             self.alg = SAC.construct_algorithm(self._batch(env.get_observations()), env, settings, str(env.device))
         self.alg.train_mode()
+        self._is_pretrained = False
 
     def iterate(self, iteration: int) -> Report:
         try:
@@ -96,7 +100,7 @@ class Sac(Learner):
         self.alg.broadcast_parameters()  # the target critics too
 
     def shared_state(self) -> dict[str, Any]:
-        return dict(self.alg.save())
+        return dict(self.alg.save()) | {"is_pretrained": self._is_pretrained}
 
     def own_state(self) -> dict[str, Any]:
         return {"replay": save_replay(self.alg.storage), **{name: getattr(self.alg, name) for name in self._PER_ENV}}
@@ -105,11 +109,34 @@ class Sac(Learner):
         self.alg.load(shared, None, True)
         load_replay(self.alg.storage, own["replay"], same_episodes)
         # rsl_rl ends the random actions of the warm-up at any load.
-        self.alg._actor_loaded = self.alg.num_critic_updates > 0
+        self._is_pretrained = shared.get("is_pretrained", False)
+        self.alg._actor_loaded = self._is_pretrained or self.alg.num_critic_updates > 0
         if not self.alg._actor_loaded:
             self.alg.num_env_steps = self.alg.storage.num_steps
         for name in self._PER_ENV if same_episodes else ():
             getattr(self.alg, name).copy_(own[name])
+
+    def start_from(self, role: str, weights: Weights, inputs: Inputs) -> None:
+        """The noise is part of the actor's network, so only the entropy's weight starts afresh."""
+        if list(inputs.images.values()) != list(inputs.old_images):
+            raise ConfigError(
+                f"algo=sac fine-tunes only with the image groups that it had, {list(inputs.old_images)}. "
+                f"Name them in algo.{role}_groups."
+            )
+        state, moved = self.alg.save(), dict(weights)
+        fresh, flat = state[f"{role}_state_dict"], inputs.flat_columns()
+        for key, old in weights.items():
+            name = re.sub(r"^\d\.", "", key)  # each critic has its number
+            if name.startswith("obs_normalizer._"):
+                moved[key] = fresh[key].cpu().index_copy(1, flat, old)
+            elif name == "mlp.0.weight" and key in fresh:
+                others = torch.arange(len(flat) - old.shape[1], 0) + fresh[key].shape[1]
+                moved[key] = spread(old, torch.cat([flat, others]), fresh[key])
+            elif match := re.fullmatch(r"cnns\.(.*)\.0\.weight", name):
+                moved[key] = spread(old, inputs.channels(match[1]), fresh[key])
+        state |= {f"{role}_state_dict": moved} | ({"target_critic_state_dict": moved} if role == "critic" else {})
+        self.alg.load(state, {role: True}, True)
+        self._is_pretrained = True
 
     def set_learning_rate(self, rate: float) -> None:
         for part in ("actor", "critic", "alpha"):
@@ -119,9 +146,12 @@ class Sac(Learner):
 class TrainedActor(Actor):
     def __init__(self, layout: Layout, cfg: AlgoCfg, weights: Mapping[str, Tensor]) -> None:
         super().__init__()
-        settings, groups = _network_settings(layout, cfg, "actor"), {"actor": groups_seen_by("actor", layout.shapes)}
+        settings, self.groups = (
+            _network_settings(layout, cfg, "actor"),
+            list(shapes_seen_by("actor", layout.shapes, cfg)),
+        )
         obs = {group: torch.zeros(1, *shape) for group, shape in layout.shapes.items()}
-        self.model = settings.pop("class_name")(obs, groups, "actor", layout.num_actions, **settings)
+        self.model = settings.pop("class_name")(obs, {"actor": self.groups}, "actor", layout.num_actions, **settings)
         self.memory_sizes = {}
         self.model.load_state_dict(weights)
 
@@ -131,17 +161,18 @@ class TrainedActor(Actor):
 
 def _network_settings(layout: Layout, cfg: AlgoCfg, role: str) -> dict[str, Any]:
     """The class and the arguments of the "actor" or the "critic", as rsl_rl takes them."""
-    sees_images = len(groups_seen_by(role, layout.shapes)) > 1
+    shapes, sizes = shapes_seen_by(role, layout.shapes, cfg), builtin_options(cfg, role)
+    sees_images = any(len(shape) > 1 for shape in shapes.values())
     settings: dict[str, Any] = {
         "class_name": {"actor": (MLPModel, CNNModel), "critic": (QMLPModel, QCNNModel)}[role][sees_images],
-        "hidden_dims": cfg.hidden_dims,
-        "activation": cfg.activation,
+        "hidden_dims": sizes.hidden_dims,
+        "activation": sizes.activation,
         "obs_normalization": cfg.normalize_observations,
     }
     if sees_images:
         # Each layer halves the image, and with padding it can do so whatever the size.
-        shape = {"kernel_size": 3, "stride": 2, "padding": "zeros", "activation": cfg.activation}
-        settings["cnn_cfg"] = {"output_channels": cfg.cnn_channels, **shape}
+        shape = {"kernel_size": 3, "stride": 2, "padding": "zeros", "activation": sizes.activation}
+        settings["cnn_cfg"] = {"output_channels": sizes.cnn_channels, **shape}
     if role == "actor":
         bounds = (-layout.action_limit, layout.action_limit)
         settings["distribution_cfg"] = {"class_name": "SquashedGaussianDistribution", "action_range": bounds}

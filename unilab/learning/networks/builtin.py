@@ -47,7 +47,11 @@ _ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 class FeedForward(nn.Module):
-    """From a dict of observation groups, with these `shapes` after the batch, to (batch, outputs)."""
+    """From a dict of observation groups, with these `shapes` after the batch, to (batch, outputs).
+
+    Attributes:
+        image_features: The width of each CNN's output. They follow the flat groups in the first layer's input.
+    """
 
     def __init__(
         self, shapes: Shapes, outputs: int, hidden_dims: Sequence[int], cnn_channels: Sequence[int], activation: str
@@ -57,7 +61,8 @@ class FeedForward(nn.Module):
         self._images = [group for group in shapes if group not in self._flat]
         cnns = [_cnn(shapes[group], cnn_channels, activation) for group in self._images]
         self.cnns = nn.ModuleList(cnn for cnn, _ in cnns)
-        features = sum(shapes[group][0] for group in self._flat) + sum(width for _, width in cnns)
+        self.image_features = {group: width for group, (_, width) in zip(self._images, cnns, strict=True)}
+        features = sum(shapes[group][0] for group in self._flat) + sum(self.image_features.values())
         widths = [self._add_memory(features), *hidden_dims, outputs]
         layers = [(nn.Linear(*ends), _ACTIVATIONS[activation]()) for ends in itertools.pairwise(widths)]
         self.mlp = nn.Sequential(*itertools.chain(*layers))[:-1]
@@ -82,9 +87,9 @@ class Recurrent(FeedForward):
         memory_sizes: The width of each part of its memory, by name.
     """
 
-    def __init__(self, *args: object, rnn: str, rnn_size: int, **options: object) -> None:
+    def __init__(self, *args: Any, rnn: str, rnn_size: int, **options: Any) -> None:
         self.memory_sizes = dict.fromkeys("hc" if rnn == "lstm" else "h", rnn_size)
-        super().__init__(*args, **options)  # type: ignore[arg-type]
+        super().__init__(*args, **options)
 
     def _add_memory(self, features: int) -> int:
         self.rnn = (nn.LSTMCell if "c" in self.memory_sizes else nn.GRUCell)(features, self.memory_sizes["h"])

@@ -42,6 +42,8 @@ class RunRecord(TypedDict):
     """What another process must do first, if the run cannot hold its task's code."""
     stopped_by: NotRequired[str | None]
     """Why training ended here. None if it went on."""
+    sweep_key: NotRequired[str | None]
+    """A digest of the settings and the code that a sweep started it with."""
 
 
 class RankState(TypedDict):
@@ -59,7 +61,7 @@ class Checkpoint:
     layout: PlainLayout
     run: RunRecord
     files: dict[str, bytes]
-    """The model and, for a task from a file, task.py."""
+    """The model, and the user's code: task.py, actor.py, critic.py and teacher.py."""
     history: History
     learner: dict[str, Any]
     ranks: list[RankState]

@@ -21,6 +21,7 @@ from unilab.learning.runs.checkpoint import RUN_VERSION, Checkpoint, checkpoints
 
 log = logging.getLogger(__name__)
 
+BEST = "best.pt"
 _CONFIG_NOTE = "# A copy of the latest checkpoint's settings. unilab reads the checkpoint, so edits here do nothing.\n"
 
 
@@ -97,7 +98,7 @@ class RunFolder:
         }
 
         def work(folder: Path) -> None:
-            for abandoned in folder.glob("checkpoint_*.partial"):
+            for abandoned in folder.glob("*.pt.partial"):
                 abandoned.unlink()
             copies = {key: contents for key, contents in checkpoint.files.items() if not (folder / key).exists()}
             with contextlib.ExitStack() as stack:
@@ -109,6 +110,13 @@ class RunFolder:
                 old.unlink()
 
         self.write(name, work)
+
+    def save_best(self, checkpoint: Checkpoint) -> None:
+        def work(folder: Path) -> None:
+            with replacing(folder / BEST) as partial, partial.open("wb") as file:
+                checkpoint.write(file)
+
+        self.write(BEST, work)
 
     def close(self) -> None:
         os.close(self._marker)

@@ -37,7 +37,8 @@ def restore_env(checkpoint: Checkpoint, saved: SavedTask, cfg: EnvCfg, roles: Se
     scene = stepper_of(env).scene
     scene.spec = scene.spec or checkpoint.files.get("model.mjz")
     for role in roles:
-        trained, now = _as_seen_by(role, checkpoint.layout), _as_seen_by(role, to_plain(env.layout))
+        chosen = checkpoint.config["algo"].get(f"{role}_groups")
+        trained, now = (_as_seen_by(role, x, chosen) for x in (checkpoint.layout, to_plain(env.layout)))
         if trained != now:
             raise ConfigError(
                 f"The {role} in {checkpoint.path} was trained with {trained}, but this env has {now}. "
@@ -48,8 +49,8 @@ def restore_env(checkpoint: Checkpoint, saved: SavedTask, cfg: EnvCfg, roles: Se
     return env
 
 
-def _as_seen_by(role: str, layout: PlainLayout) -> str:
-    groups = groups_seen_by(role, layout["shapes"])
+def _as_seen_by(role: str, layout: PlainLayout, chosen: list[str] | None) -> str:
+    groups = groups_seen_by(role, layout["shapes"], chosen)
     terms = [
         f"{group} observations {layout['observations'][group]} of shape {layout['shapes'][group]}" for group in groups
     ]

@@ -1,0 +1,83 @@
+"""`eval_interval`: scores the policy during training, on envs of its own, and keeps the best checkpoint."""
+
+import contextlib
+import logging
+import math
+import random
+from collections.abc import Iterator
+
+import numpy as np
+
+from unilab.common.quiet import quiet_log
+from unilab.config.resolver import env_cfg
+from unilab.env.torch_env import TorchEnv, stepper_of
+from unilab.errors import CapacityError, DivergenceError, NonFiniteError
+from unilab.learning.algos.registry import load_actor
+from unilab.learning.evaluate import envs_for, score
+from unilab.learning.plan import Plan
+from unilab.learning.policy import Policy
+from unilab.learning.runs import restore
+from unilab.learning.runs.checkpoint import Checkpoint, open_checkpoint
+from unilab.learning.runs.folder import BEST, RunFolder
+from unilab.learning.runs.saved_settings import with_changes
+
+log = logging.getLogger(__name__)
+
+_SCORE = "eval/mean_return"
+
+
+class Evaluator:
+    """Each evaluation starts from the same state, so it gives what `unilab eval` gives for that checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, trained_on: TorchEnv, folder: RunFolder) -> None:
+        self._cfg, self._folder, self._device = plan.cfg, folder, trained_on.device
+        with self._leaving_no_trace():
+            saved = with_changes(checkpoint, plan.source, {"env": {"num_envs": envs_for(plan.cfg.eval_episodes)}})
+            self._env = restore.restore_env(checkpoint, saved, env_cfg(saved.settings["env"]), ["actor"])
+        stepper_of(self._env).recorder.folder = stepper_of(trained_on).recorder.folder
+        self._start, self._best = self._env.state_dict(), -math.inf
+        if (folder.path / BEST).exists():  # from before a resume, which may have changed what a score means
+            best = open_checkpoint(folder.path / BEST)
+            is_comparable = all(best.config[key] == checkpoint.config[key] for key in ("task", "env", "eval_episodes"))
+            self._best = (best.history[-1] if is_comparable else self._scalars(best)).get(_SCORE, -math.inf)
+
+    def judge(self, checkpoint: Checkpoint) -> dict[str, float]:
+        """Returns the figures that it adds to the last row of the history."""
+        scalars = self._scalars(checkpoint)
+        checkpoint.history[-1] |= scalars
+        if scalars.get(_SCORE, -math.inf) > self._best:
+            self._best = scalars[_SCORE]
+            self._folder.save_best(checkpoint)
+        if scalars:
+            note = f", which is kept as {BEST}" if scalars[_SCORE] == self._best else ""
+            log.info("Iteration %d has an evaluated return of %.4g%s.", checkpoint.iteration, scalars[_SCORE], note)
+        return scalars
+
+    def _scalars(self, checkpoint: Checkpoint) -> dict[str, float]:
+        env, weights = self._env, checkpoint.learner["actor_state_dict"]
+        try:
+            with self._leaving_no_trace():
+                env.load_state_dict(self._start)
+                restore.continue_curriculum(checkpoint, env)
+                policy = Policy(load_actor(env.layout, self._cfg.algo, weights, env.device), checkpoint.iteration)
+                result = score(env, policy, self._cfg.eval_episodes)
+        except (DivergenceError, NonFiniteError, CapacityError) as error:
+            log.warning("Iteration %d has no score, and training carries on. %s", checkpoint.iteration, error)
+            return {}
+        figures = result["metrics"] | {"mean_return": result["mean_return"], "mean_length": result["mean_length"]}
+        return {f"eval/{name}": value for name, value in figures.items()}
+
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """A task may draw from the global generators, as the learner does."""
+        own, pythons, numpys = restore.generator_states(self._device), random.getstate(), np.random.get_state()
+        try:
+            with quiet_log("unilab"):
+                yield
+        finally:
+            restore.set_generator_states(own, self._device)
+            random.setstate(pythons)
+            np.random.set_state(numpys)
+
+    def close(self) -> None:
+        self._env.close()
