@@ -26,6 +26,8 @@ task, settings, period = meta["task"], meta["task_settings"], meta["control_peri
 
 # The stock model, with its own time step, solver and collisions.
 scene = sys.argv[2] if sys.argv[2:] else settings["robot"] or sys.exit("Name the robot's scene.xml after the policy.")
+if scene.lower().endswith(".urdf"):
+    sys.exit("MuJoCo alone reads too little of a URDF. Name the run's model.mjz after the policy.")
 if scene.startswith("menagerie:"):
     scene = mujoco_menagerie.get(scene.removeprefix("menagerie:").partition("/")[0]).xml("scene")
 spec = mujoco.MjSpec.from_file(str(scene))
@@ -49,9 +51,18 @@ for stock in spec.actuators:
     stock.gainprm[:], stock.biasprm[:] = 0, 0
 for i, joint in enumerate(servos["action_names"]):
     servo = spec.add_actuator(trntype=mujoco.mjtTrn.mjTRN_JOINT, target=joint, gear=[1, 0, 0, 0, 0, 0])
-    servo.set_to_position(kp=servos["kp"][i], kv=servos["kd"][i], timeconst=servos["time_constant"][i])
+    kp, kd = servos["kp"][i], servos["kd"][i]
+    if speed := "max_speed" in servos and servos["max_speed"][i]:  # its torque falls in a line, to zero at that speed
+        servo.gainprm[:], servo.biasprm[:], servo.dynprm[:] = 0, 0, 0
+        position = int(mujoco.mjtCtrlInput.mjINPUT_POS)
+        servo.set_to_dcmotor(
+            [1, 1], speed / servos["stall_torque"][i], controller=[kp, 0, kd, 0, 0, speed], ctrlspec=position
+        )
+    else:
+        servo.set_to_position(kp=kp, kv=kd, timeconst=servos["time_constant"][i])
     servo.ctrllimited, servo.ctrlrange = bool(servos["ctrl_range"][i]), servos["ctrl_range"][i] or [0, 0]
     servo.forcelimited, servo.forcerange = bool(servos["force_range"][i]), servos["force_range"][i] or [0, 0]
+    spec.joint(joint).actfrclimited = False  # force_range includes it
     servo.delay, servo.nsample = servos["delay"][i], int(np.ceil(servos["delay"][i] / spec.option.timestep))
     servo.armature, servo.damping[:] = 0, 0
 model = spec.compile()

@@ -17,10 +17,35 @@ from unilab.env.sim import Actuator, Camera, Frame, Joint
 from unilab.env.torch_env import StepResult
 from unilab.learning.policy import Policy
 from unilab.learning.train import Progress, Run
+from unilab.robots.assembly import AddedRobot
+from unilab.robots.frames import Frames
+from unilab.robots.joints import Joints
 
 RECORD = Path(__file__).with_name("public_surface.txt")
-MODULES = ("unilab", "unilab.gymnasium", "unilab.rsl_rl", "unilab.testing", "unilab.tasks.parts")
-RETURNED = (unilab.Sim, StepResult, Policy, Joint, Frame, Actuator, Camera, Layout, Run, Progress)
+MODULES = (
+    "unilab",
+    "unilab.gymnasium",
+    "unilab.rsl_rl",
+    "unilab.testing",
+    "unilab.tasks.parts",
+    "unilab.robots",
+    "unilab.robots.rotations",
+)
+RETURNED = (
+    unilab.Sim,
+    StepResult,
+    Policy,
+    Joint,
+    Frame,
+    Actuator,
+    Camera,
+    Layout,
+    Run,
+    Progress,
+    Joints,
+    Frames,
+    AddedRobot,
+)
 SETTINGS = {
     "train": config.TrainCfg,
     "eval": commands.EvalCfg,

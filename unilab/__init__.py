@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unilab import gymnasium, rsl_rl, testing
+    from unilab import gymnasium, robots, rsl_rl, testing
     from unilab.backends.base import Backend, Capabilities
     from unilab.backends.registry import register_backend
     from unilab.config.env import EnvCfg, Randomize, env_backend_kwargs
@@ -42,6 +42,7 @@ __all__ = [
     "make",
     "register_backend",
     "register_task",
+    "robots",
     "rsl_rl",
     "testing",
     "train",
@@ -65,7 +66,7 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("gymnasium", "rsl_rl", "testing"):
+    if name in ("gymnasium", "robots", "rsl_rl", "testing"):
         return import_module(f"unilab.{name}")
     for module, names in _EXPORTS.items():
         if name in names:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from unilab.env.sim import Sim
 from unilab.env.task import Task
-from unilab.tasks.robots import load_robot
+from unilab.robots.loading import read_robot
 
 
 def at_rest(model: mujoco.MjModel) -> mujoco.MjData:
@@ -35,7 +35,7 @@ class ModelTask(Task):
     max_episode_seconds = 2.0
 
     def build(self) -> mujoco.MjSpec:
-        return load_robot(self.model)
+        return read_robot(self.model)
 
     def setup(self, sim: Sim) -> None:
         rest = at_rest(sim.model)

@@ -76,6 +76,7 @@ def build_stepper(
         _dry_run(stepper, run_eagerly, steps=1 if on_host else 2)
     context.random.freeze()
     context.touches.freeze()
+    context.is_built = True
     recorder.follow(segments.ctrl)
     if _wants_graphs(stepper):
         with _leaving_no_trace(stepper):

@@ -5,6 +5,7 @@ import functools
 import gzip
 import logging
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -73,7 +74,9 @@ def load_model(read: Callable[[str], bytes], saved_by: str) -> mujoco.MjModel:
 
 def compile_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
     try:
-        return spec.compile()
+        with warnings.catch_warnings():  # of `add_robot` with no prefix, whose scenes are tested to save correctly
+            warnings.filterwarnings("ignore", "Attaching a spec with an empty prefix")
+            return spec.compile()
     except ValueError as error:
         reason = " ".join(str(error).split())
         raise ConfigError(f"Cannot compile the model {spec.modelname!r}: {reason}. Check its MJCF file.") from None

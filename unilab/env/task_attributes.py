@@ -20,6 +20,7 @@ from unilab.env.step.context import StepContext
 
 _DEPTH = 6
 _LONGEST = 1000  # a longer list is taken to be data
+_OURS = ("unilab.env.", "unilab.backends.", "unilab.robots.", "unilab.config.inferred")
 _OPAQUE = (enum.Enum, Tensor, np.ndarray, type, ModuleType, logging.Logger)
 
 
@@ -52,7 +53,7 @@ def slots(task: object) -> dict[str, Slot]:
 
 
 def _is_the_envs(value: object) -> bool:
-    return type(value).__module__.startswith(("unilab.env.", "unilab.backends.", "unilab.config.inferred"))
+    return type(value).__module__.startswith(_OURS)
 
 
 def is_own_tensor(value: object, context: StepContext) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from unilab.env.torch_env import TorchEnv, stepper_of
+from unilab.robots import motors
 
 _TOLERANCE = 1e-4
 _FILTERS = (int(mujoco.mjtDyn.mjDYN_FILTER), int(mujoco.mjtDyn.mjDYN_FILTEREXACT))
@@ -20,6 +21,7 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
     model, size, limit = env.sim.model, env.num_actions, env.action_limit
     keys = (*_describe(model, []), "action_scale", "default_pose", "action_clip", "held")
     result: dict[str, Any] = dict.fromkeys(keys)
+    result["actuators"] = _describe(model, list(range(model.nactuator))) if model.nu == model.nactuator else None
     if not (found := _driven(env)):
         return result
 
@@ -69,14 +71,12 @@ def _driven(env: TorchEnv) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
 
 def _describe(model: mujoco.MjModel, indices: list[int]) -> dict[str, list[Any]]:
     actuators = [model.actuator(index) for index in indices]
-    biases = [x.biasprm * (x.biastype[0] == mujoco.mjtBias.mjBIAS_AFFINE) for x in actuators]
+    gains = [_gains(x) for x in actuators]
     clamps = not model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL
     return {
         "action_names": [_target_name(model, x) for x in actuators],
         "actuator_names": [x.name for x in actuators],
-        "kp": [0.0 - bias[1] for bias in biases],
-        "kd": [0.0 - bias[2] for bias in biases],
-        "gain": [x.gainprm[0] for x in actuators],
+        **{key: [x[key] for x in gains] for key in ("kp", "kd", "gain", "max_speed", "stall_torque")},
         "gear": [x.gear[0] for x in actuators],
         "ctrl_range": [x.ctrlrange.tolist() if x.ctrllimited[0] and clamps else None for x in actuators],
         "force_range": [_force_range(model, x, clamps) for x in actuators],
@@ -84,6 +84,15 @@ def _describe(model: mujoco.MjModel, indices: list[int]) -> dict[str, list[Any]]
         "delay": [float(model.actuator_delay[x.id]) for x in actuators],
         "time_constant": [x.dynprm[0] if int(x.dyntype[0]) in _FILTERS else 0.0 for x in actuators],
     }
+
+
+def _gains(actuator: Any) -> dict[str, float | None]:
+    gains, bias = actuator.gainprm, actuator.biasprm * (actuator.biastype[0] == mujoco.mjtBias.mjBIAS_AFFINE)
+    if actuator.gaintype[0] != mujoco.mjtGain.mjGAIN_DCMOTOR:
+        return {"kp": 0.0 - bias[1], "kd": 0.0 - bias[2], "gain": gains[0], "max_speed": None, "stall_torque": None}
+    kp, kd = gains[motors.STIFFNESS_COLUMN], gains[motors.DAMPING_COLUMN]
+    line = {"max_speed": motors.top_speed(gains) or None, "stall_torque": motors.stall_torque(gains) or None}
+    return {"kp": kp, "kd": kd, "gain": kp or kd or 1.0, **line}
 
 
 def _force_range(model: mujoco.MjModel, actuator: Any, clamps_control: bool) -> list[float] | None:

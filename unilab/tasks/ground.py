@@ -13,6 +13,7 @@ from torch import Tensor
 from unilab.common.mjmodel import colliders
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError
+from unilab.robots.editing import ignore_default_pose
 
 FLOOR = "unilab_floor"
 EVERYTHING = 2**31 - 1  # as a collision mask
@@ -43,12 +44,6 @@ def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
     material.textures[mujoco.mjtTextureRole.mjTEXROLE_RGB] = FLOOR
     plane = mujoco.mjtGeom.mjGEOM_PLANE
     return add_ground(spec, name=FLOOR, type=plane, size=[0, 0, 0.1], material=FLOOR)
-
-
-def ignore_default_pose(element: Any) -> Any:
-    """Make a new geom's or site's `pos` and `quat` count, over an `euler` or `fromto` in the model's <default>."""
-    element.alt.type, element.fromto = mujoco.mjtOrientation.mjORIENTATION_QUAT, [np.nan] * 6
-    return element
 
 
 def ground_geoms(model: mujoco.MjModel) -> np.ndarray:

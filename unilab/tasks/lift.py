@@ -11,6 +11,7 @@ from torch import Tensor
 from unilab.config.env import Count, Positive, Range
 from unilab.env.sim import Sim
 from unilab.env.task import Task
+from unilab.robots import Actions, EndEffectorAction, JointAction, Motors, Robot, add_robot
 from unilab.tasks.parts import add_floor, load_robot
 
 ARM = 7  # joints; they come first in qpos, qvel and ctrl
@@ -19,8 +20,9 @@ SQUARE = (0.52, 0.0)  # its centre, in m from the arm's base
 HALF_CUBE = 0.02  # m
 TOLERANCE = 0.05  # m
 HOLD_SECONDS = 1.0
-MAX_LEAD = 0.2  # rad by which a target may run ahead of a blocked joint
 FINGERS = ("left_finger", "right_finger")
+# Contacts this stiff keep the arm, which can push with 200 N, from pressing the cube into the floor.
+_HARD = {"solref": [0.01, 1], "solimp": [0.9, 0.999, 0.001, 0.5, 2]}
 _Modest = Annotated[float, Field(gt=0, le=100)]
 
 
@@ -39,6 +41,8 @@ class Lift(Task):
     square: _Modest = 0.2
     """The side of the square in which the cube starts, and over which the target is, in m."""
     target_height: Range = (0.1, 0.3)
+    motors: Motors | None = None
+    """The arm's delay, and its limits of torque and speed."""
 
     sim_dt: Positive | None = 0.005
     decimation: Count = 10
@@ -54,34 +58,36 @@ class Lift(Task):
         "action_rate": 0.05,
     }
 
-    def build(self) -> mujoco.MjSpec:
+    def _panda(self) -> mujoco.MjSpec:
         spec = load_robot("menagerie:franka_emika_panda/panda")
         # The model's implicitfast hides the gripper's damping from the contact solver, and the cube then slips out.
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
         spec.option.iterations, spec.option.ls_iterations, spec.option.tolerance = 20, 20, 1e-6
-        # Contacts this stiff keep the arm, which can push with 200 N, from pressing the cube into the floor.
-        hard = {"solref": [0.01, 1], "solimp": [0.9, 0.999, 0.001, 0.5, 2]}
         for geom in spec.geoms:  # only the hand can reach the cube
             geom.contype, geom.conaffinity = int(geom.meshname == "hand_c"), 0
         for finger in FINGERS:  # one box in place of a mesh and five pads
             shape = {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": [0.009, 0.006, 0.027], "pos": [0, 0.006, 0.027]}
-            spec.body(finger).add_geom(name=finger, **shape, **hard, contype=1, conaffinity=0, group=3)
+            spec.body(finger).add_geom(name=finger, **shape, **_HARD, contype=1, conaffinity=0, group=3)
             # With the model's 0.1, a finger that loses contact for one substep lands 2 mm inside the cube.
             spec.body(finger).first_joint().armature = 0.3
         spec.body("hand").add_site(name="grip", pos=[0, 0, 0.103], group=5)
         gripper = spec.actuator("actuator8")  # Menagerie's pinches the cube with 1 N; this, with 10 of the real 70
         gripper.set_to_position(kp=1000, kv=60)
         gripper.ctrlrange = [0, 0.04]
+        return spec
 
+    def build(self) -> mujoco.MjSpec:
+        spec = mujoco.MjSpec()
+        spec.compiler.degree = False
+        add_robot(spec, self._panda(), motors=self.motors, end_effector="grip")
         floor = add_floor(spec)
         cube = spec.worldbody.add_body(name="cube", pos=[*SQUARE, HALF_CUBE])
         cube.add_freejoint(name="cube")
         box = {"type": mujoco.mjtGeom.mjGEOM_BOX, "size": [HALF_CUBE] * 3, "rgba": [0.85, 0.2, 0.15, 1]}
-        cube.add_geom(name="cube", mass=0.1, priority=1, **box, **hard)
+        cube.add_geom(name="cube", mass=0.1, priority=1, **box, **_HARD)
         target = spec.worldbody.add_body(name="target", mocap=True)
         target.add_geom(size=[TOLERANCE, 0, 0], rgba=[0.2, 0.8, 0.3, 0.2], contype=0, conaffinity=0)
         spec.worldbody.add_camera(name="front", pos=[1.25, -0.55, 0.55], xyaxes=[0.58, 0.81, 0, -0.25, 0.18, 0.95])
-        spec.delete(spec.key("home"))
 
         sensor, kind = mujoco.mjtSensor, mujoco.mjtObj
         grip = {"objtype": kind.mjOBJ_SITE, "objname": "grip"}
@@ -97,25 +103,22 @@ class Lift(Task):
         return spec
 
     def setup(self, sim: Sim) -> None:
-        self.num_actions = ARM + 1 if self.actions == "joints" else 7
+        panda = Robot(sim, base="link0")
+        self._arm = (
+            JointAction(panda.joints(r"joint\d"), scale=self.joint_speed, relative=True)
+            if self.actions == "joints"
+            else EndEffectorAction(panda, self.hand_speed, self.joint_speed, end_effector="grip")
+        )
+        self._actions = Actions(self._arm, JointAction(panda.joints("finger_joint1")))
+        self.num_actions = self._actions.size
         self.ready, self.centre = sim.tensor(READY), sim.tensor(SQUARE)
-        self.low, self.high = sim.tensor(sim.model.jnt_range[:ARM].T)
+        self.low, self.high = self._arm.joints.position_limits
         self.twist_speed = sim.tensor([self.hand_speed] * 3 + [self.joint_speed] * 3)
-        self.joint_targets = sim.buffer("joint_targets", ARM)
+        self.joint_targets = self._arm.targets
         self.steps_on_target = sim.buffer("steps_on_target")
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
-        motion, gripper = action.clamp(-1.0, 1.0).split([self.num_actions - 1, 1], dim=1)
-        if self.actions == "joints":
-            speeds = self.joint_speed * motion
-        else:
-            axes = sim.xaxis[:, :ARM]
-            jacobian = torch.cat([axes.cross(sim.sensor("grip")[:, None] - sim.xanchor[:, :ARM], dim=2), axes], dim=2)
-            speeds = _least_squares(jacobian, self.twist_speed * motion)
-        angles = sim.qpos[:, :ARM]
-        targets = (self.joint_targets + speeds * sim.dt).clamp(angles - MAX_LEAD, angles + MAX_LEAD)
-        self.joint_targets.copy_(targets.clamp(self.low, self.high))
-        return torch.cat([self.joint_targets, 0.02 * (1 + gripper)], dim=1)
+        return self._actions(action)
 
     def measure(self, sim: Sim) -> None:
         self.steps_on_target.add_(1).mul_(self._to_target(sim).norm(dim=1) < TOLERANCE)
@@ -167,7 +170,6 @@ class Lift(Task):
         pose = [cube, zero + HALF_CUBE, half_yaw.cos(), zero, zero, half_yaw.sin()]
         sim.write("qpos", torch.cat([arm, self.ready[ARM:].expand(count, -1), *pose], dim=1), mask)
         sim.write("mocap_pos", torch.cat([target, sim.uniform(*self.target_height, (count, 1))], dim=1)[:, None], mask)
-        torch.where(mask[:, None], arm, self.joint_targets, out=self.joint_targets)
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
         joints = [sim.model.joint(i).name for i in range(ARM + 1)]
@@ -202,15 +204,3 @@ class Lift(Task):
         """(cos, sin) of four times the cube's turn against the gripper, since its four sides are alike."""
         angle = 4 * torch.atan2(sim.sensor("cube_x")[:, 1], sim.sensor("cube_x")[:, 0])
         return torch.stack([angle.cos(), angle.sin()], dim=1)
-
-
-def _least_squares(jacobian: Tensor, twist: Tensor, damping: float = 0.03) -> Tensor:
-    """The slowest joint speeds that give `twist`, damped near singular poses. `jacobian` is (num_envs, joints, 6).
-
-    By Gauss-Jordan elimination, since `torch.linalg.solve` makes the host wait for a GPU.
-    """
-    identity = torch.eye(6, device=twist.device)
-    rows = torch.cat([jacobian.mT @ jacobian + damping**2 * identity, twist[..., None]], dim=2)
-    for i in range(6):
-        rows = rows - (rows[:, :, i] - identity[i])[..., None] * (rows[:, i] / rows[:, i, i, None])[:, None]
-    return (jacobian @ rows[:, :, 6:]).squeeze(2)

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim
+from unilab.robots.loading import load_robot
 from unilab.tasks.ground import HeightMap, add_floor
-from unilab.tasks.robots import load_robot
 from unilab.tasks.terrain import Curriculum, Terrain
 
 __all__ = ["Curriculum", "HeightMap", "Terrain", "add_floor", "enable_contact_forces", "load_robot", "noisy", "push"]

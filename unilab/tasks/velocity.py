@@ -12,10 +12,11 @@ from torch import Tensor
 
 from unilab.config.env import Positive, Range
 from unilab.env.sim import Sim
+from unilab.robots import Actions, Contacts, JointAction, Robot
+from unilab.robots.anatomy import equality_rows
 from unilab.tasks.ground import FLOOR
-from unilab.tasks.legged.anatomy import equality_rows
-from unilab.tasks.legged.edits import IMU
 from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask
+from unilab.tasks.legged.sensors import IMU
 from unilab.tasks.parts import Curriculum, HeightMap, push
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,9 @@ class Velocity(LeggedTask):
 
     Attributes:
         command: (num_envs, 3): forward and sideways speed in the base's frame, in m/s, and yaw rate, in rad/s.
+        command_ranges: (3, 2): the low and the high end of each. A curriculum may change it in place.
+        walker: The `Robot`.
+        contacts: The `Contacts` of the feet, in the order of `feet`.
     """
 
     forward_speed: Range = (-1.0, 1.0)
@@ -88,23 +92,21 @@ class Velocity(LeggedTask):
         self.tall, self.stride, self.lift = self.height, self.gait_seconds, self.swing_height
         self.usual_torque = float(model.body(self.base).subtreemass[0]) * 9.81 * self.height
 
-        joints = [model.joint(name).id for name in self.joints]
+        self.walker = Robot(sim, base=self.base, keyframe=STAND)
+        self._driven, joints = self.walker.joints(*self.joints), [model.joint(name).id for name in self.joints]
+        servos = JointAction(self._driven, "control", self.action_scale, clip=MAX_ACTION)
+        self._actions, self.scales = Actions(servos), servos.scale
         self.num_actions, self.action_limit = len(joints), MAX_ACTION
         self.positions = sim.tensor(model.jnt_qposadr[joints], torch.int64)
         self.speeds = sim.tensor(model.jnt_dofadr[joints], torch.int64)
         self.servos = sim.tensor([list(model.actuator_trnid[:, 0]).index(joint) for joint in joints], torch.int64)
-        self._qpos_columns, self._qvel_columns, self._servo_columns = map(
-            _as_slice, (self.positions, self.speeds, self.servos)
-        )
-        self.scales = sim.tensor([self.action_scale[name] for name in self.joints])
         self.stand_qpos, self.stand_ctrl, self.stand_act = map(sim.tensor, (stand.qpos, stand.ctrl, stand.act))
         self.stand_joints = self.stand_qpos[self.positions]
         w, i, j, k = stand.joint(self.root).qpos[3:]
         self._facing_ahead, self._facing_back = sim.tensor([[w, i, j, k], [-k, -j, i, w]])
         # Moving one joint of a closed chain would open it, so those start exactly in the standing pose.
         self.start_noise = 0.4 * self.scales * sim.tensor(~equality_rows(model, stand)[1][model.jnt_dofadr[joints]])
-        ranges = np.where(model.jnt_limited[joints, None], model.jnt_range[joints], [-np.inf, np.inf])
-        room = (sim.tensor(ranges).T - self.stand_joints).mul(sim.tensor([[-1], [1]])).clamp(min=0)
+        room = (self._driven.position_limits - self.stand_joints).mul(sim.tensor([[-1], [1]])).clamp(min=0)
         self._start_low, self._start_high = -room[0].minimum(self.start_noise), room[1].minimum(self.start_noise)
 
         self.foot_sensors = {
@@ -115,7 +117,8 @@ class Velocity(LeggedTask):
         block = sim.sensordata.narrow(1, int(model.sensor("foot0_position").adr[0]), 7 * len(self.feet))
         self._foot_readings = dict(zip(self.foot_sensors, block.unflatten(1, (-1, 7)).split(3, dim=2), strict=True))
         has_forces = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SENSOR, "unilab_foot0_force") >= 0
-        self._touches = [sim.touched(f"unilab_foot{i}_force") for i in range(len(self.feet))] if has_forces else None
+        sensor = "unilab_foot{}_force" if has_forces else "foot{}_contact"  # a stored run's model may have only these
+        self.contacts = self._contacts = Contacts(sim, [sensor.format(i) for i in range(len(self.feet))])
         feet = np.array([stand.sensor(f"foot{i}_position").data for i in range(len(self.feet))])
         self.foot_rest = sim.tensor(feet[:, 2])
         self.footprint = sim.tensor(np.r_[feet[:, :2] - stand.body(self.base).xpos[:2], [[0, 0]]])
@@ -137,7 +140,8 @@ class Velocity(LeggedTask):
         footing = (x, y) if self.terrain else self.ground.nearest_footing((x, y), radius, self.height)
         self._start_position = sim.tensor([*footing, z + 0.02 * self.height])
         self.curriculum = Curriculum(self.terrain, sim, self.root) if self.terrain else None
-        self.command_low, self.command_high = sim.tensor([self.forward_speed, self.sideways_speed, self.yaw_rate]).T
+        self.command_ranges = sim.tensor([self.forward_speed, self.sideways_speed, self.yaw_rate])
+        self.command_low, self.command_high = self.command_ranges.T
         self.command = sim.buffer("command", 3)
         self.error = sim.buffer("error", 2)  # of the planar velocity, and of the yaw rate
         self.episode_error = sim.buffer("episode_error")
@@ -149,10 +153,7 @@ class Velocity(LeggedTask):
         self._noise = sim.tensor(np.concatenate([np.full(n, NOISE[x]) for x, n in self._noise_widths.items()]))
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
-        action = action.clamp(-MAX_ACTION, MAX_ACTION)
-        if isinstance(self._servo_columns, slice) and self.num_actions == sim.model.nu:
-            return torch.addcmul(self.stand_ctrl, action, self.scales)
-        return self.stand_ctrl.expand(sim.num_envs, -1).index_add(1, self.servos, action * self.scales)
+        return self._actions(action)
 
     def measure(self, sim: Sim) -> None:
         planar = (self.command[:, :2] - sim.sensor("velocity")[:, :2]).norm(dim=1)
@@ -165,7 +166,7 @@ class Velocity(LeggedTask):
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         swing = (self._clock(sim) + self.foot_phase).sin()  # positive while a foot should be in the air
-        contact, per_foot, per_joint = self._foot_contacts(), 1 / swing.shape[1], 1 / self.num_actions
+        contact, per_foot, per_joint = self._contacts.touching, 1 / swing.shape[1], 1 / self.num_actions
         off_arc = swing.sub(self._foot_heights(), alpha=1 / self.lift).clamp(-0.7, 1.2) * (swing > 0)
         sag = self.base_height - self.tall
         if self.ground.level is None:  # striding over a gap is not a leap of its depth
@@ -183,7 +184,7 @@ class Velocity(LeggedTask):
             "wobble": self._penalty(sim.sensor("gyro")[:, :2]),
             "pose": self._penalty(self._joint_offsets(sim), per_joint),
             "action_rate": self._penalty(sim.action - sim.last_action, per_joint),
-            "torque": self._penalty(sim.qfrc_actuator[:, self._qvel_columns], 1 / self.usual_torque**2),
+            "torque": self._penalty(self._driven.torque, 1 / self.usual_torque**2),
         }
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
@@ -218,7 +219,7 @@ class Velocity(LeggedTask):
             "velocity": sim.sensor("velocity"),
             "height": self.ground.clearance(base),
             "foot_heights": self._foot_heights(),
-            "foot_contacts": self._foot_contacts(),
+            "foot_contacts": self._contacts.touching,
         }
         policy = {name: x for name, x in sensed.items() if name not in self._hidden}
         return {"policy": policy | self._with_noise(sim, sensed), "critic": sensed | privileged}
@@ -297,24 +298,14 @@ class Velocity(LeggedTask):
         return sim.episode_step[:, None] * (2 * math.pi * sim.dt / self.stride)
 
     def _joint_offsets(self, sim: Sim) -> Tensor:
-        return sim.qpos[:, self._qpos_columns] - self.stand_joints
+        return self._driven.position - self.stand_joints
 
     def _feet(self, kind: str) -> Tensor:
         """(num_envs, feet, n)."""
         return self._foot_readings[kind]
 
-    def _foot_contacts(self) -> Tensor:
-        """bool (num_envs, feet): pushed in any substep. A run's model with no force sensors shows the last one only."""
-        return torch.stack(self._touches, dim=1) if self._touches else self._feet("contact")[..., 0] > 0
-
     def _foot_heights(self) -> Tensor:
         return self.ground.clearance(self._feet("position")) - self.foot_rest
-
-
-def _as_slice(indices: Tensor) -> Tensor | slice:
-    """A slice if they follow one another, since that gives a view where indices give a copy."""
-    first, count = int(indices[0]), len(indices)
-    return slice(first, first + count) if indices.tolist() == list(range(first, first + count)) else indices
 
 
 def _alternate(feet: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from unilab.diagnostics.tune.model_costs import survey
 from unilab.diagnostics.tune.trials import MAX_DRIFT, Judge
 from unilab.env.scene import compile_model, silence_mujoco
 from unilab.errors import ConfigError
-from unilab.tasks.robots import load_robot
+from unilab.robots.loading import read_robot
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class _Trial:
 
 def tune(source: str, out: Path, backend: str, device: torch.device) -> dict[str, Any]:
     silence_mujoco()
-    search = _Search(load_robot(source), backend, device)
+    search = _Search(read_robot(source), backend, device)
     result = survey(search.judge.original) | {"backend": backend, "out": None, "best": None}
     if not search.judge.original_is_stable:
         fault = "The model itself blows up under random controls. Shorten its timestep, or lower its gains."

@@ -103,6 +103,8 @@ def warn_if_unused(setting: Randomize, others: Sequence[Randomize], model: mujoc
     elif field == "actuator_gainprm" and setting.columns is None:
         idle = model.actuator_gaintype[rows] == mujoco.mjtGain.mjGAIN_PID
         why = "in a <pid> it is ki. For its stiffness, randomize actuator_biasprm with columns=[1]"
+        if (motors := model.actuator_gaintype[rows] == mujoco.mjtGain.mjGAIN_DCMOTOR).any():
+            idle, why = motors, "in a motor with a top speed it is the resistance. For its stiffness, set columns=[4]"
     elif field == "geom_size":
         idle, why = np.isin(model.geom_type[rows], _SHAPED_BY_AN_ASSET), "a plane, mesh or heightfield ignores it"
     elif field in ("body_pos", "body_quat"):

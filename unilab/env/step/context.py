@@ -1,6 +1,7 @@
 """`StepContext`: what stands behind a task's `Sim`, and is shared by the parts of a step."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -28,6 +29,9 @@ class StepContext:
         written: The state fields that `sim.write` has set since the last refresh.
         refresh_after: The methods whose writes the task goes on to read derived fields of, each with such a field.
         reward_weights: The weights of the terms that were asked for so far, each of shape ().
+        after_physics: What the task's parts do in each step, before its `measure`.
+        after_reset: What they do after its `reset`, given the mask.
+        is_built: The dry run is over, so the step can take on no more work.
     """
 
     def __init__(self, task: Task, backend: Backend, dt: float, seed: int, may_branch: bool) -> None:
@@ -41,7 +45,9 @@ class StepContext:
         self.written: set[str] = set()
         self.reward_weights: dict[str, Tensor] = {}
         self.refresh_after: dict[str, str] = {}
-        self.reads_total_steps = False
+        self.reads_total_steps = self.is_built = False
+        self.after_physics: list[Callable[[], None]] = []
+        self.after_reset: list[Callable[[Tensor], None]] = []
         self._write_counts: dict[str, int] = {}
         self._phase: str | None = None
         self._stale_reads: StaleReads | None = None
@@ -110,9 +116,18 @@ class StepContext:
                 )
                 raise TaskError(phase, message) if phase else ConfigError(message)
 
+    def numbered_buffer(self, name: str, shape: int | tuple[int, ...]) -> Tensor:
+        """One for an episode, for a part of which a task may have several. Those after the first get a number."""
+        names = (f"{name}{number or ''}" for number in itertools.count())
+        return self.sim.buffer(next(x for x in names if x not in self.store.tensors), shape)
+
     def reward_weight(self, term: str) -> Tensor:
         if term not in self.reward_weights:
             initial = self.task.reward_weights.get(term, 1.0)
             weight = self.store.allocate(f"weight/{term}", Lifetime.CURRICULUM, per_env=False, initial=initial)
             self.reward_weights[term] = weight
         return self.reward_weights[term]
+
+
+def context_of(sim: Sim) -> StepContext:
+    return sim._context

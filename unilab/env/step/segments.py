@@ -114,6 +114,8 @@ class Segments:
         self._total_steps += 1
         diverged = context.backend.diverged
 
+        for update in context.after_physics:
+            update()
         context.call("measure", task.measure)
         # A term may be a buffer or a view that a later method changes, so each is copied as soon as it is returned.
         reasons = self._terms("terminations")
@@ -212,6 +214,8 @@ class Segments:
             torch.where(self.ended, delay, self._delay, out=self._delay)
         self._context.written.clear()
         self._context.call("reset", self._task.reset, self.ended.clone())
+        for start in self._context.after_reset:
+            start(self.ended)
         self._servo_start.apply(self.ended)
 
     def observe(self) -> None:

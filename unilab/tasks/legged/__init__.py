@@ -1,1 +1,1 @@
-"""Reads a legged robot out of any MJCF, and prepares it for training."""
+"""Reads a legged robot out of any MJCF or URDF, and prepares it for training."""

@@ -1,14 +1,14 @@
 """Prepares a legged robot's scene for speed: its ground, its colliders, its solver and its time step."""
 
-import copy
 from collections.abc import Sequence
 
 import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError
+from unilab.robots import time_step
+from unilab.robots.anatomy import is_free
 from unilab.tasks.ground import EVERYTHING, bounds, ground_geoms
-from unilab.tasks.legged.anatomy import is_free
 
 CONTROL_PERIOD = 0.02  # s
 _DECIMATIONS = (4, 5, 8, 10, 20, 40)
@@ -96,25 +96,6 @@ def _label(value: object) -> str:
 
 
 def fewest_substeps(model: mujoco.MjModel, key: int, shake: np.ndarray) -> int:
-    """The fewest physics steps per control period with which random actions move the robot as they do with many."""
-    model = copy.copy(model)
-    calm = _peak_speed(model, key, shake, _DECIMATIONS[-1])
-    for decimation in _DECIMATIONS:
-        if _peak_speed(model, key, shake, decimation) < min(2 * calm, 1e3):
-            return decimation
-    raise ConfigError(
-        f"The robot is unstable even with steps of {CONTROL_PERIOD / _DECIMATIONS[-1]} s. "
-        "Lower task.kp, give its light joints some armature, or set task.sim_dt and task.decimation."
-    )
-
-
-def _peak_speed(model: mujoco.MjModel, key: int, shake: np.ndarray, decimation: int) -> float:
-    model.opt.timestep = CONTROL_PERIOD / decimation
-    data, rng, peak = mujoco.MjData(model), np.random.default_rng(0), 0.0
-    for _ in range(8):
-        mujoco.mj_resetDataKeyframe(model, data, key)
-        for _ in range(25):
-            data.ctrl[:] = model.key_ctrl[key] + shake * rng.standard_normal(model.nu)
-            mujoco.mj_step(model, data, decimation)
-            peak = max(peak, np.inf if data.warning.number.any() else np.abs(data.qvel).max())
-    return peak
+    start = mujoco.MjData(model)
+    mujoco.mj_resetDataKeyframe(model, start, key)
+    return time_step.fewest_substeps(model, start, shake, CONTROL_PERIOD, _DECIMATIONS)

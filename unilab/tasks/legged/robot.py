@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import mujoco
 import numpy as np
@@ -16,10 +16,13 @@ from pydantic import Field
 from unilab.config.env import MAX_SUBSTEPS, Randomize, Substeps
 from unilab.env.task import Task
 from unilab.errors import ConfigError, suggest
+from unilab.robots import actuators, anatomy, editing, stance
+from unilab.robots.actuators import Damping, Stiffness
+from unilab.robots.loading import absolute, read_robot
+from unilab.robots.motors import SHORTEST_STEP, STIFFNESS_COLUMN, Motors, set_delays, set_limits
+from unilab.robots.names import PerJoint, per_joint
 from unilab.tasks.ground import FLOOR, VOID_DEPTH, add_floor, ground_geoms
-from unilab.tasks.legged import anatomy, edits, physics, servos, stance
-from unilab.tasks.legged.servos import PerJoint
-from unilab.tasks.robots import load_robot
+from unilab.tasks.legged import physics, sensors
 from unilab.tasks.terrain import Terrain
 
 log = logging.getLogger(__name__)
@@ -31,8 +34,6 @@ MIN_HEIGHT = 0.55
 
 _DEFAULT_ROBOT = Path(__file__).parents[1] / "models" / "quadruped.xml"
 _Names = Annotated[list[str], Field(min_length=1)]
-_Gain = Annotated[float, Field(ge=0, le=1e7)]
-_Stiffness = Annotated[float, Field(gt=0, le=1e7)]
 _Reach = Annotated[float, Field(gt=0, le=100)]
 
 
@@ -51,7 +52,7 @@ class LeggedTask(Task):
     """A setting that is None is worked out from the model, and filled in by `build`."""
 
     robot: str | None = None
-    """An MJCF file or `menagerie:NAME`, with or without a floor. None is a small quadruped that ships with unilab."""
+    """An MJCF or URDF file or `menagerie:NAME`, with or without a floor. None is a small quadruped that ships here."""
     base: str | None = None
     forward: Literal["x", "y", "z", "-x", "-y", "-z"] | None = None
     """The axis of the base that points ahead."""
@@ -62,10 +63,14 @@ class LeggedTask(Task):
     """Standing angles, in rad."""
     height: Annotated[float, Field(ge=1e-3, le=1e3)] | None = None
     """Of the base above the ground when standing, in m."""
-    kp: _Stiffness | dict[str, _Stiffness] | None = None
-    kd: _Gain | dict[str, _Gain] | None = None
+    kp: Stiffness | dict[str, Stiffness] | None = None
+    kd: Damping | dict[str, Damping] | None = None
     action_scale: _Reach | dict[str, _Reach] | None = None
     """How far an action of 1 moves a joint's target from the standing pose."""
+    motors: Motors | None = None
+    """The drives' delay, and their limits of torque and speed."""
+    keep_sensors: bool = False
+    """Keep the model's own sensors, each of which costs time in every substep."""
     collisions: Literal["feet", "all"] = "feet"
     """Which of the robot's colliders stay on. With "feet", a fall is told from the base's height and tilt."""
     keep_solver: bool = False
@@ -92,18 +97,24 @@ class LeggedTask(Task):
         return draft.spec
 
     def _load(self) -> _Draft:
-        spec = load_robot(self.robot or str(_DEFAULT_ROBOT))
-        self.robot = self.robot and _absolute(self.robot)
-        model = edits.compile_with_names(spec)
+        spec = read_robot(self.robot or str(_DEFAULT_ROBOT), floating=True)
+        self.robot = self.robot and absolute(self.robot)
+        model = editing.compile_with_names(spec)
         base = anatomy.find_base(model) if self.base is None else anatomy.find_body(model, self.base, "base")
         self.base = model.body(base).name
         if not anatomy.is_free(model, base):
-            model = edits.add_free_joint(spec, model, base)
+            if model.body_parentid[base] or model.body_jntnum[base]:
+                problem = "must be a child of the world, with a free joint or with no joint at all"
+                raise ConfigError(f"task.base={self.base!r} {problem}.")
+            model = editing.add_free_joint(spec, model, base)
         physics.require_free_to_walk(model, base)
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT  # this model only serves to measure
+        for sensor in () if self.keep_sensors else list(spec.sensors):
+            spec.delete(sensor)
+        unwanted = f"sensors ({model.nsensor}) and " * (not self.keep_sensors)
         report = {
             "base": f"{self.base}, of a robot of {model.body_subtreemass[base]:.3g} kg",
-            "removed": f"the model's sensors ({model.nsensor}) and keyframes ({model.nkey})",
+            "removed": f"the model's {unwanted}keyframes ({model.nkey})",
         }
         return _Draft(spec, model, mujoco.MjData(model), base, report)
 
@@ -125,11 +136,11 @@ class LeggedTask(Task):
         draft.report |= {"forward": f"the base's {self.forward} axis", "feet": ", ".join(self.feet)}
         draft.report["pose"] = f"from {source}{'' if self.pose is None else ', then task.pose'}"
         inferred = {model.joint(j).name: data.joint(j).qpos[0] for j in anatomy.actuators_by_joint(model, base)}
-        self.pose = servos.per_joint(self.pose, inferred, "pose")
+        self.pose = per_joint(self.pose, inferred, "task.pose")
         for joint, angle in self.pose.items():
             data.joint(joint).qpos = angle
         stance.close_loops(model, data, base)
-        stance.warn_if_out_of_range(model, self.pose)
+        stance.warn_if_out_of_range(model, self.pose, "task.pose")
         return feet
 
     def _measure(self, draft: _Draft, feet: list[int]) -> np.ndarray:
@@ -147,7 +158,7 @@ class LeggedTask(Task):
         if MIN_HEIGHT * self.height > 0.9 * centre[2]:
             raise ConfigError(f"At task.height={self.height}, standing at {centre[2]:.3f} m is a fall. Lower it.")
         draft.report["height"] = f"{self.height:.3f} m"
-        edits.replace_sensors(draft.spec, model, data, base, centre, soles)
+        sensors.add_sensors(draft.spec, model, data, base, centre, soles)
         return np.concatenate(soles)
 
     def _make_servos(self, draft: _Draft) -> None:
@@ -155,34 +166,39 @@ class LeggedTask(Task):
         spec, model, height, pose = draft.spec, draft.model, self.height, self.pose
         assert height is not None and isinstance(pose, dict)
         groups = {model.joint(j).name: ids for j, ids in anatomy.actuators_by_joint(model, draft.base).items()}
-        chosen = {joint: servos.main_actuator(model, ids) for joint, ids in groups.items()}
-        chosen = {joint: i for joint, i in sorted(chosen.items(), key=lambda x: x[1]) if servos.can_be_servo(model, i)}
+        chosen = {joint: actuators.main_actuator(model, ids) for joint, ids in groups.items()}
+        chosen = {
+            joint: i for joint, i in sorted(chosen.items(), key=lambda x: x[1]) if actuators.can_be_servo(model, i)
+        }
         self.joints = joints = self._choose_joints(draft, list(chosen))
 
         gains = {
-            joint: servos.gains(model, groups[joint], model.body_subtreemass[draft.base], height) for joint in chosen
+            joint: actuators.gains(model, groups[joint], model.body_subtreemass[draft.base], height) for joint in chosen
         }
-        self.kp = kp = servos.per_joint(self.kp, {joint: both[0] for joint, both in gains.items()}, "kp")
-        self.kd = kd = servos.per_joint(self.kd, {joint: both[1] for joint, both in gains.items()}, "kd")
-        scales = {joint: 0.25 * servos.lever(model, model.joint(joint).id, height) for joint in joints}
-        self.action_scale = scales = servos.per_joint(self.action_scale, scales, "action_scale")
-        actuators = list(spec.actuators)
+        self.kp = kp = per_joint(self.kp, {joint: both[0] for joint, both in gains.items()}, "task.kp")
+        self.kd = kd = per_joint(self.kd, {joint: both[1] for joint, both in gains.items()}, "task.kd")
+        scales = {joint: 0.25 * actuators.lever(model, model.joint(joint).id, height) for joint in joints}
+        self.action_scale = scales = per_joint(self.action_scale, scales, "task.action_scale")
+        elements = list(spec.actuators)
         for joint, index in chosen.items():
-            servos.make_servo(actuators[index], model, index, kp[joint], kd[joint])
-            low, high = actuators[index].ctrlrange
+            actuators.convert(elements[index], model, index, kp[joint], kd[joint])
+            low, high = elements[index].ctrlrange
             if low < high and not low - 0.02 < pose[joint] < high + 0.02:
                 message = (
                     f"{joint} stands at {pose[joint]:.3g}, outside its servo's ctrlrange. Widen that, or set task.pose."
                 )
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-        if dropped := [actuator for index, actuator in enumerate(actuators) if index not in chosen.values()]:
+        actuators.warn_if_unlimited(model, {joint: groups[joint] for joint in chosen}, self.motors)
+        if self.motors:
+            set_limits(self.motors, spec, {joint: elements[index] for joint, index in chosen.items()})
+        if dropped := [actuator for index, actuator in enumerate(elements) if index not in chosen.values()]:
             draft.report["removed"] += f"; actuators {', '.join(x.name or x.target for x in dropped)}"
         for element in (*dropped, *spec.keys):
             spec.delete(element)
         lagging = [pose[joint] for joint, index in chosen.items() if model.actuator_actnum[index]]
         spec.add_key(name=STAND, qpos=draft.data.qpos, ctrl=[pose[joint] for joint in chosen], act=lagging)
 
-        motors = sum(not servos.is_servo(model, index) for index in chosen.values())
+        motors = sum(not actuators.is_servo(model, index) for index in chosen.values())
         rows = [f"{len(joints)} driven, {len(chosen) - len(joints)} held; {motors} motors became servos"]
         for joint in dict.fromkeys([*joints, *chosen]):
             values = f"pose {pose[joint]:6.3f}  kp {kp[joint]:<6.4g} kd {kd[joint]:<6.3g}"
@@ -224,7 +240,7 @@ class LeggedTask(Task):
         )
         report["colliders"] += "are off (task.collisions=all keeps them)" if self.collisions == "feet" else "are on"
         if self.randomize is None:
-            self.randomize = _usual_randomization(self.base or "", [geom.name for geom in feet], self.height or 0)
+            self.randomize = _usual_randomization(draft, [geom.name for geom in feet], self.height or 0)
         sized = [x.names for x in self.randomize if x.field == "geom_size"]
         if any(re.fullmatch(x, name) for x in sized for name in solid):
             message = (
@@ -249,10 +265,11 @@ class LeggedTask(Task):
         report["time step"] = f"sim_dt {model.opt.timestep:g} -> {self.sim_dt:g} s, decimation {self.decimation}"
         report["solver"] = f"{', '.join(changes)} (task.keep_solver=true keeps them)" if changes else "the model's"
         spec.option.timestep = self.sim_dt
-
-
-def _absolute(robot: str) -> str:
-    return robot if robot.startswith("menagerie:") else str(Path(robot).expanduser().resolve())
+        if self.motors:
+            set_delays(
+                self.motors, {actuator.target: actuator for actuator in spec.actuators}, min(self.sim_dt, SHORTEST_STEP)
+            )
+            report["motors"] = ", ".join(f"{name} {x}" for name, x in vars(self.motors).items() if x is not None)
 
 
 def _drives_another_robot(model: mujoco.MjModel, actuator: int, base: int) -> bool:
@@ -260,11 +277,32 @@ def _drives_another_robot(model: mujoco.MjModel, actuator: int, base: int) -> bo
     return bool(on_joint and model.body_rootid[model.jnt_bodyid[model.actuator_trnid[actuator, 0]]] != base)
 
 
-def _usual_randomization(base: str, soles: Sequence[str], height: float) -> list[Randomize]:
-    shift = round(0.03 * math.sqrt(height), 4)
+def _usual_randomization(draft: _Draft, soles: Sequence[str], height: float) -> list[Randomize]:
+    shift, model = round(0.03 * math.sqrt(height), 4), draft.model
+    trunk = int(np.argmax(model.body_mass * (model.body_weldid == draft.base)))  # a URDF's root is often a bare frame
+    trunk = trunk if model.body_mass[draft.base] < 0.05 * model.body_mass[trunk] else draft.base
     return [
-        Randomize(field="geom_friction", names="|".join(map(re.escape, soles)), range=(0.7, 1.3)),
-        Randomize(field="actuator_gainprm", range=(0.9, 1.1)),
+        Randomize(field="geom_friction", names=_any_of(soles), range=(0.7, 1.3)),
+        *_stiffness_randomization(draft.spec),
         Randomize(field="body_mass", range=(0.9, 1.1), when="startup"),
-        Randomize(field="body_ipos", names=re.escape(base), op="add", range=(-shift, shift), when="startup"),
+        Randomize(
+            field="body_ipos", names=_any_of([model.body(trunk).name]), op="add", range=(-shift, shift), when="startup"
+        ),
     ]
+
+
+def _stiffness_randomization(spec: mujoco.MjSpec) -> list[Randomize]:
+    """A motor with a top speed keeps its stiffness in another column."""
+    usual: dict[str, Any] = {"field": "actuator_gainprm", "range": (0.9, 1.1)}
+    limited = [x.gaintype == mujoco.mjtGain.mjGAIN_DCMOTOR for x in spec.actuators]
+    if not any(limited):
+        return [Randomize(**usual)]
+    groups: dict[int, list[str]] = {}
+    for actuator, is_limited in zip(spec.actuators, limited, strict=True):
+        actuator.name = actuator.name or f"unilab_{actuator.target}"
+        groups.setdefault(STIFFNESS_COLUMN * is_limited, []).append(actuator.name)
+    return [Randomize(**usual, names=_any_of(names), columns=(column,)) for column, names in groups.items()]
+
+
+def _any_of(names: Sequence[str]) -> str:
+    return "|".join(map(re.escape, names))

@@ -7,6 +7,7 @@ import numpy as np
 
 from unilab.common.mjmodel import colliders
 from unilab.errors import ConfigError, suggest
+from unilab.robots.drives import drives
 
 _JOINT, _GEOM, _TRANSMISSION = mujoco.mjtJoint, mujoco.mjtGeom, mujoco.mjtTrn
 
@@ -29,6 +30,12 @@ def actuators_by_joint(model: mujoco.MjModel, base: int) -> dict[int, list[int]]
         if scalar and model.body_rootid[model.jnt_bodyid[joint]] == base:
             driven.setdefault(joint, []).append(int(actuator))
     return driven
+
+
+def driven_roots(model: mujoco.MjModel) -> list[int]:
+    """The world's children that have driven joints under them."""
+    roots = {int(model.body_rootid[model.jnt_bodyid[joint]]) for joint in drives(model)}
+    return sorted(roots)
 
 
 def find_base(model: mujoco.MjModel) -> int:
@@ -79,6 +86,13 @@ def link_geoms(model: mujoco.MjModel, geoms: np.ndarray, body: int) -> np.ndarra
 
 
 def find_feet(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> list[int]:
+    if len(tips := lowest_limbs(model, data, base)) < 2:
+        found = [model.body(tip).name for tip in tips]
+        raise ConfigError(f"Cannot tell the robot's feet: found only {found}. Name their bodies in task.feet=[A,B].")
+    return tips
+
+
+def lowest_limbs(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> list[int]:
     """Of the limbs' last solid links, those that reach lowest in `data`'s pose: not arms, heads or tails."""
     geoms, driven = solid_geoms(model, base), actuators_by_joint(model, base)
     links = {int(link) for link in model.body_weldid[model.geom_bodyid[geoms]]} - {base}
@@ -92,9 +106,6 @@ def find_feet(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> list[int
         lengths = [len(leg_joints(model, tip)) for tip in tips]
         alike = [tip for tip, length in zip(tips, lengths, strict=True) if lengths.count(length) > 1]
         tips = alike if len(alike) >= 4 else tips  # a tail may hang as low as the feet
-    if len(tips) < 2:
-        found = [model.body(tip).name for tip in tips]
-        raise ConfigError(f"Cannot tell the robot's feet: found only {found}. Name their bodies in task.feet=[A,B].")
     return tips
 
 
@@ -142,6 +153,17 @@ def bottoms(model: mujoco.MjModel, data: mujoco.MjData, geoms: Iterable[int]) ->
             }[kind]
         heights.append(data.geom_xpos[geom, 2] - depth)
     return np.array(heights)
+
+
+def looped_joints(model: mujoco.MjModel) -> set[int]:
+    """Those in a chain that a <connect> or a <weld> closes."""
+    ties = np.isin(model.eq_type, [int(mujoco.mjtEq.mjEQ_CONNECT), int(mujoco.mjtEq.mjEQ_WELD)]) & model.eq_active0
+    bodies: set[int] = set()
+    for tie in np.flatnonzero(ties):
+        ends = np.array([model.eq_obj1id[tie], model.eq_obj2id[tie]])
+        one, other = model.site_bodyid[ends] if model.eq_objtype[tie] == mujoco.mjtObj.mjOBJ_SITE else ends
+        bodies |= set(lineage(model, int(one))) ^ set(lineage(model, int(other)))
+    return set(np.flatnonzero(np.isin(model.jnt_bodyid, list(bodies))).tolist())
 
 
 def equality_rows(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[np.ndarray, np.ndarray]:

@@ -1,25 +1,61 @@
-"""Finds a robot's MJCF: a file, or a model from MuJoCo Menagerie."""
+"""Finds and reads a robot's model: an MJCF or URDF file, or one from MuJoCo Menagerie."""
 
 from pathlib import Path
 
 import mujoco
 
 from unilab.errors import ConfigError, suggest
+from unilab.robots import anatomy, editing
+from unilab.robots.urdf import parse_urdf, urdf_spec
+
+_PACKED = (".mjz", ".zip")
 
 
 def load_robot(source: str) -> mujoco.MjSpec:
-    """`source` is a path, `menagerie:NAME`, or `menagerie:NAME/ENTRY` for a model other than the robot's default."""
+    """`source` is a path, `menagerie:NAME`, or `menagerie:NAME/ENTRY` for a model other than the robot's default.
+
+    A URDF comes as MuJoCo reads it, with no actuators. `unilab.robots.add_robot` adds those.
+    """
+    path = _find(source)
+    root = None if path.suffix in _PACKED else parse_urdf(path)
+    return _read_mjcf(path, source) if root is None else urdf_spec(root, path, complete=False)
+
+
+def read_robot(source: str, floating: bool = False) -> mujoco.MjSpec:
+    """As `load_robot`, but a URDF has all its links, motors and mimic joints, and if `floating`, a free joint."""
+    path = _find(source)
+    if (root := None if path.suffix in _PACKED else parse_urdf(path)) is None:
+        return _read_mjcf(path, source)
+    spec = urdf_spec(root, path, complete=True)
+    model = editing.compile_with_names(spec)
+    for base in anatomy.driven_roots(model) if floating else ():
+        if not model.body_jntnum[base]:
+            editing.add_free_joint(spec, model, base)
+            break
+    return spec
+
+
+def absolute(source: str) -> str:
+    """The same robot, from any folder."""
+    return source if source.startswith("menagerie:") else str(Path(source).expanduser().resolve())
+
+
+def _find(source: str) -> Path:
     path = _menagerie_path(source.removeprefix("menagerie:")) if source.startswith("menagerie:") else Path(source)
     path = path.expanduser()
     if path.is_dir():
-        models = sorted(x.name for x in path.iterdir() if x.suffix.lower() in (".xml", ".mjcf"))
+        models = sorted(x.name for x in path.iterdir() if x.suffix.lower() in (".xml", ".mjcf", ".urdf"))
         raise ConfigError(f"{source} is a folder. Name a model file in it. {suggest('', models)}")
     if not path.is_file():
         raise ConfigError(
             f"The model file {source} does not exist. Give its path from {Path.cwd()}, or in full, or menagerie:NAME."
         )
+    return path
+
+
+def _read_mjcf(path: Path, source: str) -> mujoco.MjSpec:
     try:
-        if path.suffix in (".xml", ".urdf", ".mjz", ".zip"):
+        if path.suffix in (".xml", *_PACKED):
             return mujoco.MjSpec.from_file(str(path.resolve()))
         as_xml = f"{path.resolve()}.xml"  # MuJoCo picks its reader by the suffix, and finds assets beside that path
         with mujoco.MjVfs() as vfs:

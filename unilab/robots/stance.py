@@ -8,7 +8,7 @@ import numpy as np
 from mujoco import minimize
 
 from unilab.errors import ConfigError
-from unilab.tasks.legged import anatomy
+from unilab.robots import anatomy
 
 _KEY_NAMES = ("home", "stand", "standing", "default", "init")
 _MAX_GAP = 0.005  # m or rad, in a closed chain
@@ -34,12 +34,22 @@ def face_forward(model: mujoco.MjModel, data: mujoco.MjData, base: int, axis: st
     return axis
 
 
-def warn_if_out_of_range(model: mujoco.MjModel, pose: dict[str, float]) -> None:
+def warn_if_out_of_range(model: mujoco.MjModel, pose: dict[str, float], setting: str) -> None:
     ranges = {name: model.joint(name).range for name in pose if model.joint(name).limited}
     if outside := [name for name, (low, high) in ranges.items() if not low - 0.02 < pose[name] < high + 0.02]:
         name, more = outside[0], f" (and so do {len(outside) - 1} more)" * (len(outside) > 1)
         message = f"{name} stands at {pose[name]:.3g}, outside its range of {ranges[name].round(3)}{more}."
-        warnings.warn(f"{message} Set task.pose.", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"{message} Set {setting}.", RuntimeWarning, stacklevel=2)
+
+
+def bring_into_range(model: mujoco.MjModel, data: mujoco.MjData, joints: Sequence[int]) -> bool:
+    """Put each that is outside its range in the middle of it, and say whether there was one."""
+    limited = [joint for joint in joints if model.jnt_limited[joint]]
+    address, (low, high) = model.jnt_qposadr[limited], model.jnt_range[limited].T
+    outside = (data.qpos[address] < low) | (data.qpos[address] > high)
+    data.qpos[address[outside]] = ((low + high) / 2)[outside]
+    mujoco.mj_kinematics(model, data)
+    return bool(outside.any())
 
 
 def bend_legs(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int]) -> None:
@@ -55,13 +65,9 @@ def bend_legs(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Seque
     drawn, turned = tip_positions(), data.xmat[feet].copy()
     legs = [anatomy.leg_joints(model, foot) for foot in feet]
     targets = np.array([_foot_target(data.xanchor[leg], tip, len(feet)) for leg, tip in zip(legs, drawn, strict=True)])
-    driven = [joint for joint in anatomy.actuators_by_joint(model, base) if model.jnt_limited[joint]]
-    address, (low, high) = model.jnt_qposadr[driven], model.jnt_range[driven].T
-    outside = (data.qpos[address] < low) | (data.qpos[address] > high)
-    data.qpos[address[outside]] = ((low + high) / 2)[outside]
-    mujoco.mj_kinematics(model, data)
+    was_outside = bring_into_range(model, data, list(anatomy.actuators_by_joint(model, base)))
     sprawled = (drawn[:, 2] > targets[:, 2]).all()
-    if np.allclose(targets, drawn) or (sprawled and outside.any()):
+    if np.allclose(targets, drawn) or (sprawled and was_outside):
         return  # the author's pose, or the author's ranges, already bend the legs
 
     reach = np.linalg.norm(drawn - data.xpos[base], axis=1).max()

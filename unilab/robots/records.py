@@ -1,0 +1,38 @@
+"""What `add_robot` notes in the model for `Robot`. A stored run has its model, and does not call `build` again."""
+
+import mujoco
+import numpy as np
+
+_POSE = "unilab_pose/"
+
+
+def write_name(scene: mujoco.MjSpec, prefix: str, key: str, name: str) -> None:
+    scene.add_text(name=f"unilab_{key}/{prefix}", data=name)
+
+
+def has_name(scene: mujoco.MjSpec, prefix: str, key: str) -> bool:
+    return scene.text(f"unilab_{key}/{prefix}") is not None
+
+
+def read_names(model: mujoco.MjModel, key: str) -> dict[str, str]:
+    """By the robots' prefixes."""
+    names, start = {}, f"unilab_{key}/"
+    for index in range(model.ntext):
+        if (label := mujoco.mj_id2name(model, mujoco.mjtObj.mjOBJ_TEXT, index)).startswith(start):
+            text = model.text_data[model.text_adr[index] :][: model.text_size[index] - 1]
+            names[label.removeprefix(start)] = bytes(text).decode()
+    return names
+
+
+def write_pose(scene: mujoco.MjSpec, joint: str, qpos: np.ndarray) -> None:
+    scene.add_numeric(name=_POSE + joint, data=qpos, size=len(qpos))
+
+
+def default_qpos(model: mujoco.MjModel) -> np.ndarray:
+    """The model's initial state, with every robot in its default pose."""
+    qpos: np.ndarray = model.qpos0.copy()
+    for record in map(model.numeric, range(model.nnumeric)):
+        joint = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_JOINT, record.name.removeprefix(_POSE))
+        if record.name.startswith(_POSE) and joint >= 0:
+            qpos[model.jnt_qposadr[joint] :][: len(record.data)] = record.data
+    return qpos

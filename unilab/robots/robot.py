@@ -1,0 +1,184 @@
+"""`Robot`: one robot of a scene, by names."""
+
+import functools
+
+import mujoco
+import numpy as np
+import torch
+from torch import Tensor
+
+from unilab.common.mjmodel import object_id
+from unilab.env.sim import Sim
+from unilab.errors import ConfigError, suggest
+from unilab.robots import anatomy, records
+from unilab.robots.drives import drives, holding_controls
+from unilab.robots.frames import Frames
+from unilab.robots.joints import Joints, Owner, broadcast
+from unilab.robots.names import select
+from unilab.robots.rotations import unrotate
+
+
+class Robot:
+    """For `setup`: the robot that `add_robot` added under `prefix`. Patterns go by its names without the prefix.
+
+    In a scene that was made another way, `base` names its root body, and `keyframe` its default pose.
+
+    Attributes:
+        base: The root body.
+    """
+
+    def __init__(self, sim: Sim, prefix: str = "", *, base: str | None = None, keyframe: str | None = None) -> None:
+        if not isinstance(sim, Sim):
+            raise ConfigError(
+                f"Robot needs a Sim, not {type(sim).__name__}. Call add_robot() in build(), and Robot(sim) in setup()."
+            )
+        self._sim, self._prefix, model = sim, prefix, sim.model
+        self._base = _find_base(model, prefix, base)
+        qpos = records.default_qpos(model)
+        if keyframe is None:
+            self._owner = Owner(sim, prefix, qpos, holding_controls(model, qpos))
+        else:
+            keys = [model.key(key).name for key in range(model.nkey)]
+            if keyframe not in keys:
+                raise ConfigError(f"The model has no keyframe {keyframe!r}. {suggest(keyframe, keys)}")
+            self._owner = Owner(sim, prefix, model.key(keyframe).qpos, model.key(keyframe).ctrl)
+        self._is_own = np.array([self._base in anatomy.lineage(model, body) for body in range(model.nbody)])
+        self._joints: dict[tuple[str, ...], Joints] = {}
+        self._frames: dict[tuple[str, ...], Frames] = {}
+        self.base = Frames(sim, "body", self._base)
+
+    def joints(self, *patterns: str) -> Joints:
+        """Hinge and slide joints, in the order of the patterns. With none, the driven ones, in the actuators' order."""
+        if patterns not in self._joints:
+            model = self._sim.model
+            own = self._is_own[model.jnt_bodyid] & (model.jnt_type >= int(mujoco.mjtJoint.mjJNT_SLIDE))
+            ids = self._select("joint", patterns, own) if patterns else [x for x in drives(model) if own[x]]
+            if not ids:
+                raise ConfigError("The robot has no driven hinge or slide joint. Name its joints, as in joints('.*').")
+            self._joints[patterns] = Joints(self._owner, ids)
+        return self._joints[patterns]
+
+    def bodies(self, *patterns: str) -> Frames:
+        """In the order of the patterns; with none, all of them."""
+        if (key := ("body", *patterns)) not in self._frames:
+            self._frames[key] = Frames(self._sim, "body", self._select("body", patterns or (".*",), self._is_own))
+        return self._frames[key]
+
+    def sites(self, *patterns: str) -> Frames:
+        if (key := ("site", *patterns)) not in self._frames:
+            own = self._is_own[self._sim.model.site_bodyid]
+            self._frames[key] = Frames(self._sim, "site", self._select("site", patterns or (".*",), own))
+        return self._frames[key]
+
+    def sensor(self, name: str) -> Tensor:
+        """One of the model's own: (num_envs, dim)."""
+        return self._sim.sensor(self._prefix + name)
+
+    @property
+    def end_effector(self) -> Frames:
+        """The site or body that `add_robot` was given or inferred."""
+        if ("end_effector",) not in self._frames:
+            self._frames["end_effector",] = point_of(self, None)[0]
+        return self._frames["end_effector",]
+
+    @property
+    def projected_gravity(self) -> Tensor:
+        """(num_envs, 3): the world's -z axis in the base's frame, so (0, 0, -1) when the base is level."""
+        return unrotate(self.base.quat, self._down)
+
+    def reset(self, mask: Tensor, noise: float = 0.0) -> None:
+        """Put it at rest in its default pose where `mask` is set.
+
+        Each driven joint is off by up to `noise`, within its range, unless it is part of a closed chain.
+        """
+        sim, (positions, velocities) = self._sim, self._state
+        sim.write("qpos", torch.where(positions, self._default, sim.qpos), mask)
+        sim.write("qvel", sim.qvel.masked_fill(velocities, 0.0), mask)
+        if noise and (joints := self._loose_joints):
+            low, high = joints.position_limits
+            drawn = sim.uniform(0.0, 1.0, (sim.num_envs, len(joints)))
+            first, last = ((joints.default_position + x).clamp(low, high) for x in (-noise, noise))
+            joints.write(mask, torch.lerp(first, last, drawn))
+
+    def write_base(
+        self,
+        mask: Tensor,
+        position: Tensor | None = None,
+        quat: Tensor | None = None,
+        linear_velocity: Tensor | float | None = None,
+        angular_velocity: Tensor | float | None = None,
+    ) -> None:
+        """Set a floating base where `mask` is set. All are in the world's frame, and what is None stays."""
+        sim, model = self._sim, self._sim.model
+        if not anatomy.is_free(model, self._base):
+            raise ConfigError(f"{self.base.names[0]} is fixed to the world. Use add_robot(..., floating=True).")
+        joint = model.joint(model.body_jntadr[self._base]).name
+        state = sim.joint(joint)
+
+        def either(given: Tensor | float | None, now: Tensor) -> Tensor:
+            return now if given is None else broadcast(sim, given, now.shape[1], "write_base")
+
+        if position is not None or quat is not None:
+            turn = torch.nn.functional.normalize(either(quat, state.qpos[:, 3:]), dim=1)
+            sim.write("qpos", torch.cat([either(position, state.qpos[:, :3]), turn], dim=1), mask, joint=joint)
+        if linear_velocity is not None or angular_velocity is not None:
+            spin = state.qvel[:, 3:]  # MuJoCo keeps it in the base's frame
+            spin = spin if angular_velocity is None else unrotate(state.qpos[:, 3:], either(angular_velocity, spin))
+            sim.write("qvel", torch.cat([either(linear_velocity, state.qvel[:, :3]), spin], dim=1), mask, joint=joint)
+
+    def _select(self, kind: str, patterns: tuple[str, ...], among: np.ndarray) -> list[int]:
+        element = getattr(self._sim.model, kind)
+        ids = {element(x).name.removeprefix(self._prefix) or f"{kind}{x}": int(x) for x in np.flatnonzero(among)}
+        return [ids[name] for name in select(patterns, ids, "The selection", f"{kind} of {self.base.names[0]}'s robot")]
+
+    @functools.cached_property
+    def _down(self) -> Tensor:
+        return self._sim.tensor([0, 0, -1])
+
+    @functools.cached_property
+    def _default(self) -> Tensor:
+        return self._sim.tensor(self._owner.qpos)
+
+    @functools.cached_property
+    def _state(self) -> tuple[Tensor, Tensor]:
+        """Masks of its columns in qpos and in qvel."""
+        model = self._sim.model
+        positions = np.repeat(self._is_own[model.jnt_bodyid], np.diff(np.r_[model.jnt_qposadr, model.nq]))
+        return self._sim.tensor(positions, torch.bool), self._sim.tensor(self._is_own[model.dof_bodyid], torch.bool)
+
+    @functools.cached_property
+    def _loose_joints(self) -> Joints | None:
+        model = self._sim.model
+        looped = anatomy.looped_joints(model)
+        ids = [x for x in drives(model) if self._is_own[model.jnt_bodyid[x]] and x not in looped]
+        return Joints(self._owner, ids) if ids else None
+
+
+def _find_base(model: mujoco.MjModel, prefix: str, base: str | None) -> int:
+    added = records.read_names(model, "base")
+    if base is not None or prefix in added:
+        return object_id(model, "body", added[prefix] if base is None else prefix + base)
+    roots = [x for x in anatomy.driven_roots(model) if model.body(x).name.startswith(prefix)]
+    if added or len(roots) != 1:
+        way_out = f"add_robot() was given {list(added)}." if added else "Name its root body with base=."
+        raise ConfigError(f"Cannot tell which robot has the prefix {prefix!r}. {way_out}")
+    return roots[0]
+
+
+def owner_of(robot: Robot) -> Owner:
+    return robot._owner
+
+
+def point_of(robot: Robot, name: str | None) -> tuple[Frames, int]:
+    """A site or else a body, by default the end effector, and the body that it moves with."""
+    sim, prefix = robot._sim, robot._prefix
+    name = name or records.read_names(sim.model, "end_effector").get(prefix)
+    if name is None:
+        raise ConfigError(
+            f"{robot.base.names[0]}'s robot is not one fixed arm, so its end effector was not inferred. "
+            "Name a site or a body with end_effector=."
+        )
+    if (site := mujoco.mj_name2id(sim.model, mujoco.mjtObj.mjOBJ_SITE, prefix + name)) >= 0:
+        return Frames(sim, "site", site), int(sim.model.site_bodyid[site])
+    body = object_id(sim.model, "body", prefix + name)
+    return Frames(sim, "body", body), body
