@@ -67,7 +67,7 @@ def add_robot(
     end_effector: str | None = None,
     sensors: bool = True,
 ) -> AddedRobot:
-    """For `build`. `source` is an MJCF or URDF file, `menagerie:NAME`, or a spec, which is copied.
+    """For `build`. `source` is an MJCF or URDF file, `menagerie:NAME`, `unilab:NAME`, or a spec, which is copied.
 
     Args:
         prefix: Goes before each of the robot's names in the scene, as in "left/".

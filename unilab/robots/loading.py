@@ -9,6 +9,7 @@ from unilab.robots import anatomy, editing
 from unilab.robots.urdf import parse_urdf, urdf_spec
 
 _PACKED = (".mjz", ".zip")
+_SHIPPED = Path(__file__).parents[1] / "tasks" / "models"
 
 
 def load_robot(source: str) -> mujoco.MjSpec:
@@ -37,10 +38,15 @@ def read_robot(source: str, floating: bool = False) -> mujoco.MjSpec:
 
 def absolute(source: str) -> str:
     """The same robot, from any folder."""
-    return source if source.startswith("menagerie:") else str(Path(source).expanduser().resolve())
+    return source if source.startswith(("menagerie:", "unilab:")) else str(Path(source).expanduser().resolve())
 
 
 def _find(source: str) -> Path:
+    if source.startswith("unilab:"):
+        shipped = {f"unilab:{name}": _SHIPPED / f"{name}.xml" for name in ("arm", "quadruped")}
+        if source not in shipped:
+            raise ConfigError(f"No robot {source!r} ships with unilab. {suggest(source, sorted(shipped))}")
+        return shipped[source]
     path = _menagerie_path(source.removeprefix("menagerie:")) if source.startswith("menagerie:") else Path(source)
     path = path.expanduser()
     if path.is_dir():

@@ -1,7 +1,6 @@
 """Any arm moves its end effector to random targets."""
 
 import logging
-from pathlib import Path
 from typing import Annotated, Any
 
 import mujoco
@@ -26,7 +25,6 @@ from unilab.robots.time_step import fewest_substeps
 log = logging.getLogger(__name__)
 
 CONTROL_PERIOD = 0.05  # s
-_DEFAULT_ROBOT = Path(__file__).parent / "models" / "arm.xml"
 _TARGET = "unilab_target"
 
 
@@ -64,7 +62,7 @@ class Reach(Task):
     def build(self) -> mujoco.MjSpec:
         scene, settings = mujoco.MjSpec(), ("kp", "kd", "motors", "end_effector")
         given = {name: getattr(self, name) for name in settings}
-        arm = add_robot(scene, self.robot or _DEFAULT_ROBOT, floating=False, sensors=False, **given)
+        arm = add_robot(scene, self.robot or "unilab:arm", floating=False, sensors=False, **given)
         if arm.end_effector is None:
             raise ConfigError(f"{self.robot} is not a single arm. Name a site or a body with task.end_effector=NAME.")
         self.robot, self.end_effector, self.kp, self.kd = (

@@ -6,7 +6,6 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import mujoco
@@ -32,7 +31,7 @@ STAND = "unilab_stand"
 MIN_HEIGHT = 0.55
 """A base below this share of its standing height has fallen."""
 
-_DEFAULT_ROBOT = Path(__file__).parents[1] / "models" / "quadruped.xml"
+_DEFAULT_ROBOT = "unilab:quadruped"
 _Names = Annotated[list[str], Field(min_length=1)]
 _Reach = Annotated[float, Field(gt=0, le=100)]
 
@@ -93,11 +92,11 @@ class LeggedTask(Task):
             draft.spec.delete(draft.spec.geom(FLOOR))
             self.terrain.add_to(draft.spec, self.rng)
         rows = "".join(f"\n  {name:<12}{text}" for name, text in draft.report.items())
-        log.info("Robot %s. A task.KEY setting replaces what was inferred.%s", self.robot or _DEFAULT_ROBOT.name, rows)
+        log.info("Robot %s. A task.KEY setting replaces what was inferred.%s", self.robot or _DEFAULT_ROBOT, rows)
         return draft.spec
 
     def _load(self) -> _Draft:
-        spec = read_robot(self.robot or str(_DEFAULT_ROBOT), floating=True)
+        spec = read_robot(self.robot or _DEFAULT_ROBOT, floating=True)
         self.robot = self.robot and absolute(self.robot)
         model = editing.compile_with_names(spec)
         base = anatomy.find_base(model) if self.base is None else anatomy.find_body(model, self.base, "base")
