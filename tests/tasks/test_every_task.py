@@ -10,7 +10,7 @@ MOTOR = f"{ROOT / 'examples/motor.py'}:MotorReacher"
 RARER = [pytest.param(name, marks=pytest.mark.slow) for name in ("half_cheetah", "walker2d", "humanoid", MOTOR)]
 
 
-@pytest.mark.parametrize("name", ["hopper", "ant", "lift", *RARER])
+@pytest.mark.parametrize("name", ["hopper", "ant", "reach", "lift", *RARER])
 def test_no_host_read_and_replay_equals_eager_steps(name, warp):
     if name == "lift":
         menagerie("franka_emika_panda")

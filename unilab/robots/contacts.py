@@ -106,7 +106,7 @@ class Contacts:
                 f"The contacts {name!r} never touch: contype and conaffinity keep the two sets apart. Change those."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self._times: Tensor | None = None
+        self._key = f"air time {len(context.after_physics)}"
         context.after_physics.append(self._count)
 
     @property
@@ -136,19 +136,18 @@ class Contacts:
 
     def _timers(self) -> Tensor:
         """They cost nothing in a task that never reads them."""
-        if self._times is None:
-            context = context_of(self._sim)
-            if context.is_built:
-                raise ConfigError(
-                    "Air time was first read after the env was built. Read it once in the task's setup()."
-                )
-            self._times = context.numbered_buffer(f"air_time/{self._label}", (2, len(self.names)))
-        return self._times
+        return context_of(self._sim).once(self._key, self._start_timers)
+
+    def _start_timers(self) -> Tensor:
+        context = context_of(self._sim)
+        if context.is_built:
+            raise ConfigError("Air time was first read after the env was built. Read it once in the task's setup().")
+        return context.numbered_buffer(f"air_time/{self._label}", (2, len(self.names)))
 
     def _count(self) -> None:
-        if self._times is not None:
-            touching, air = self.touching, self._times[:, 0]
-            self._times.copy_(torch.stack([(air + self._sim.dt) * ~touching, air * touching], dim=1))
+        if self._key in context_of(self._sim).made:
+            touching, times = self.touching, self._timers()
+            times.copy_(torch.stack([(times[:, 0] + self._sim.dt) * ~touching, times[:, 0] * touching], dim=1))
 
 
 def _sensors(model: mujoco.MjModel, name: str | Sequence[str]) -> list[int]:

@@ -1,6 +1,7 @@
 """`Robot`: one robot of a scene, by names."""
 
-import functools
+from collections.abc import Callable
+from typing import Literal, TypeVar
 
 import mujoco
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from unilab.common.mjmodel import object_id
 from unilab.env.sim import Sim
+from unilab.env.step.context import context_of
 from unilab.errors import ConfigError, suggest
 from unilab.robots import anatomy, records
 from unilab.robots.drives import drives, holding_controls
@@ -16,6 +18,8 @@ from unilab.robots.frames import Frames
 from unilab.robots.joints import Joints, Owner, broadcast
 from unilab.robots.names import select
 from unilab.robots.rotations import unrotate
+
+T = TypeVar("T")
 
 
 class Robot:
@@ -32,7 +36,7 @@ class Robot:
             raise ConfigError(
                 f"Robot needs a Sim, not {type(sim).__name__}. Call add_robot() in build(), and Robot(sim) in setup()."
             )
-        self._sim, self._prefix, model = sim, prefix, sim.model
+        self._sim, self._prefix, self._keyframe, model = sim, prefix, keyframe, sim.model
         self._base = _find_base(model, prefix, base)
         qpos = records.default_qpos(model)
         if keyframe is None:
@@ -43,32 +47,30 @@ class Robot:
                 raise ConfigError(f"The model has no keyframe {keyframe!r}. {suggest(keyframe, keys)}")
             self._owner = Owner(sim, prefix, model.key(keyframe).qpos, model.key(keyframe).ctrl)
         self._is_own = np.array([self._base in anatomy.lineage(model, body) for body in range(model.nbody)])
-        self._joints: dict[tuple[str, ...], Joints] = {}
-        self._frames: dict[tuple[str, ...], Frames] = {}
+        self._down, self._default = sim.tensor([0, 0, -1]), sim.tensor(self._owner.qpos)
+        positions = np.repeat(self._is_own[model.jnt_bodyid], np.diff(np.r_[model.jnt_qposadr, model.nq]))
+        self._in_qpos, self._in_qvel = (sim.tensor(x, torch.bool) for x in (positions, self._is_own[model.dof_bodyid]))
         self.base = Frames(sim, "body", self._base)
 
     def joints(self, *patterns: str) -> Joints:
         """Hinge and slide joints, in the order of the patterns. With none, the driven ones, in the actuators' order."""
-        if patterns not in self._joints:
+
+        def find() -> Joints:
             model = self._sim.model
             own = self._is_own[model.jnt_bodyid] & (model.jnt_type >= int(mujoco.mjtJoint.mjJNT_SLIDE))
             ids = self._select("joint", patterns, own) if patterns else [x for x in drives(model) if own[x]]
             if not ids:
                 raise ConfigError("The robot has no driven hinge or slide joint. Name its joints, as in joints('.*').")
-            self._joints[patterns] = Joints(self._owner, ids)
-        return self._joints[patterns]
+            return Joints(self._owner, ids)
+
+        return self._once(("joints", patterns), find)
 
     def bodies(self, *patterns: str) -> Frames:
         """In the order of the patterns; with none, all of them."""
-        if (key := ("body", *patterns)) not in self._frames:
-            self._frames[key] = Frames(self._sim, "body", self._select("body", patterns or (".*",), self._is_own))
-        return self._frames[key]
+        return self._frames("body", patterns, np.arange(self._sim.model.nbody))
 
     def sites(self, *patterns: str) -> Frames:
-        if (key := ("site", *patterns)) not in self._frames:
-            own = self._is_own[self._sim.model.site_bodyid]
-            self._frames[key] = Frames(self._sim, "site", self._select("site", patterns or (".*",), own))
-        return self._frames[key]
+        return self._frames("site", patterns, self._sim.model.site_bodyid)
 
     def sensor(self, name: str) -> Tensor:
         """One of the model's own: (num_envs, dim)."""
@@ -77,9 +79,7 @@ class Robot:
     @property
     def end_effector(self) -> Frames:
         """The site or body that `add_robot` was given or inferred."""
-        if ("end_effector",) not in self._frames:
-            self._frames["end_effector",] = point_of(self, None)[0]
-        return self._frames["end_effector",]
+        return self._once("end_effector", lambda: point_of(self, None)[0])
 
     @property
     def projected_gravity(self) -> Tensor:
@@ -91,10 +91,10 @@ class Robot:
 
         Each driven joint is off by up to `noise`, within its range, unless it is part of a closed chain.
         """
-        sim, (positions, velocities) = self._sim, self._state
-        sim.write("qpos", torch.where(positions, self._default, sim.qpos), mask)
-        sim.write("qvel", sim.qvel.masked_fill(velocities, 0.0), mask)
-        if noise and (joints := self._loose_joints):
+        sim = self._sim
+        sim.write("qpos", torch.where(self._in_qpos, self._default, sim.qpos), mask)
+        sim.write("qvel", sim.qvel.masked_fill(self._in_qvel, 0.0), mask)
+        if noise and (joints := self._once("loose", self._loose_joints)):
             low, high = joints.position_limits
             drawn = sim.uniform(0.0, 1.0, (sim.num_envs, len(joints)))
             first, last = ((joints.default_position + x).clamp(low, high) for x in (-noise, noise))
@@ -131,22 +131,15 @@ class Robot:
         ids = {element(x).name.removeprefix(self._prefix) or f"{kind}{x}": int(x) for x in np.flatnonzero(among)}
         return [ids[name] for name in select(patterns, ids, "The selection", f"{kind} of {self.base.names[0]}'s robot")]
 
-    @functools.cached_property
-    def _down(self) -> Tensor:
-        return self._sim.tensor([0, 0, -1])
+    def _frames(self, kind: Literal["body", "site"], patterns: tuple[str, ...], bodies: np.ndarray) -> Frames:
+        def find() -> Frames:
+            return Frames(self._sim, kind, self._select(kind, patterns or (".*",), self._is_own[bodies]))
 
-    @functools.cached_property
-    def _default(self) -> Tensor:
-        return self._sim.tensor(self._owner.qpos)
+        return self._once((kind, patterns), find)
 
-    @functools.cached_property
-    def _state(self) -> tuple[Tensor, Tensor]:
-        """Masks of its columns in qpos and in qvel."""
-        model = self._sim.model
-        positions = np.repeat(self._is_own[model.jnt_bodyid], np.diff(np.r_[model.jnt_qposadr, model.nq]))
-        return self._sim.tensor(positions, torch.bool), self._sim.tensor(self._is_own[model.dof_bodyid], torch.bool)
+    def _once(self, key: object, make: Callable[[], T]) -> T:
+        return context_of(self._sim).once((self._base, self._prefix, self._keyframe, repr(key)), make)
 
-    @functools.cached_property
     def _loose_joints(self) -> Joints | None:
         model = self._sim.model
         looped = anatomy.looped_joints(model)

@@ -5,7 +5,7 @@ import inspect
 import random
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
@@ -163,6 +163,14 @@ class WatchedContext(StepContext):
                     term, locate(self.task, phase, name), f"{phase}() returns a tensor on the host"
                 )
         return result
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        in_step = self.gpu.in_step
+        self.gpu.in_step = in_step and self.is_built
+        try:
+            return super().once(key, make)
+        finally:
+            self.gpu.in_step = in_step
 
 
 class _Watch:

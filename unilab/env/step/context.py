@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class StepContext:
     Attributes:
         may_branch: Reading a tensor's value costs no wait and spoils no graph, so work that no env needs is skipped.
         views: What `sim` has handed out for reading, by name.
+        made: The results of `once`.
         written: The state fields that `sim.write` has set since the last refresh.
         refresh_after: The methods whose writes the task goes on to read derived fields of, each with such a field.
         reward_weights: The weights of the terms that were asked for so far, each of shape ().
@@ -42,6 +43,7 @@ class StepContext:
         self.episode_step = store.allocate("env/episode_step", Lifetime.EPISODE, dtype=torch.int64)
         self.total_steps = store.allocate("env/total_steps", Lifetime.CURRICULUM, dtype=torch.int64, per_env=False)
         self.views: dict[str, Tensor] = {}
+        self.made: dict[Hashable, object] = {}
         self.written: set[str] = set()
         self.reward_weights: dict[str, Tensor] = {}
         self.refresh_after: dict[str, str] = {}
@@ -104,6 +106,12 @@ class StepContext:
                 self.views[name] = view = source().data  # it shares the memory, but counts only the reader's writes
             self._write_counts[name] = write_count(view)
         return self.views[name]
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make()` gave when `key` was first asked for. It is set-up work, even if a step is the first to ask."""
+        if key not in self.made:
+            self.made[key] = make()
+        return cast(T, self.made[key])
 
     def check_views(self, phase: str | None = None) -> None:
         for name, view in self.views.items():
