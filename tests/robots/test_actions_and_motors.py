@@ -5,7 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from parts_support import env_of, everyone, plain, rotor
+from robot_support import env_of, everyone, plain, rotor
 
 import unilab
 from support import constant, menagerie, tiny_run

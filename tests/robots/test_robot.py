@@ -2,10 +2,10 @@ import mujoco
 import numpy as np
 import pytest
 import torch
-from parts_support import env_of, everyone, plain
+from robot_support import env_of, everyone, plain
 
 import unilab
-from support import ROOT, diagnose, menagerie, only, rollout
+from support import ROOT, diagnose, menagerie, only, rollout, tiny_run
 from unilab.robots import Robot, add_robot
 
 
@@ -106,14 +106,17 @@ def test_a_name_that_matches_nothing_is_refused(pair):
 @pytest.mark.parametrize("name", ["trs_so_arm100", "franka_emika_panda"])
 def test_a_stored_scene_with_no_prefix_compiles_to_the_same_model(name):
     menagerie(name)
-    run = unilab.train("reach", {"robot": f"menagerie:{name}"}, env={"backend": "cpu", "num_envs": 2}, iterations=0)
+    tiny_run("reach", {"robot": f"menagerie:{name}"}, iterations=0, run_dir="run")
     built = unilab.make("reach", task_options={"robot": f"menagerie:{name}"}, backend="cpu", num_envs=1).sim.model
-    stored = mujoco.MjSpec.from_zip(str(run.path / "model.mjz")).compile()
+    stored = mujoco.MjSpec.from_zip("run/model.mjz").compile()
     for field in ("body_mass", "jnt_range", "dof_damping", "dof_armature", "actuator_gainprm", "geom_contype"):
         np.testing.assert_allclose(getattr(stored, field), getattr(built, field), rtol=1e-5, atol=1e-9)
 
 
-@pytest.mark.parametrize(("task", "lines"), [("two_arms.py:TwoArms", 40), ("long_strides.py:LongStrides", 25)])
+@pytest.mark.parametrize(
+    ("task", "lines"),
+    [pytest.param("two_arms.py:TwoArms", 40, marks=pytest.mark.slow), ("long_strides.py:LongStrides", 25)],
+)
 def test_the_examples_are_short_and_pass_the_check(task, lines, capsys):
     assert len((ROOT / "examples" / task.partition(":")[0]).read_text().splitlines()) <= lines
     status, result = diagnose(capsys, "check", f"task={ROOT / 'examples' / task}")
