@@ -1,7 +1,7 @@
 """Runs any exported `velocity` policy in stock MuJoCo, from the file's metadata alone: no unilab, and no torch.
 
 unilab train task=go1 run_dir=runs/go1 && unilab export runs/go1
-python examples/go1_onnx.py runs/go1/policy.onnx [scene.xml]
+python examples/go1_onnx.py runs/go1/policy.onnx [scene.xml, or for a URDF robot the run's model.mjz]
 """
 
 import collections
@@ -49,6 +49,8 @@ for element in (*spec.keys, *spec.sensors):
     spec.delete(element)
 for stock in spec.actuators:
     stock.gainprm[:], stock.biasprm[:] = 0, 0
+    if stock.gaintype == mujoco.mjtGain.mjGAIN_DCMOTOR:  # which cannot have zero gains
+        spec.delete(stock)
 for i, joint in enumerate(servos["action_names"]):
     servo = spec.add_actuator(trntype=mujoco.mjtTrn.mjTRN_JOINT, target=joint, gear=[1, 0, 0, 0, 0, 0])
     kp, kd = servos["kp"][i], servos["kd"][i]

@@ -21,7 +21,7 @@ class TwoArms(unilab.Task):
 
     def setup(self, sim):
         self.arms, self.hands = {x: Robot(sim, f"{x}/") for x in ("left", "right")}, Contacts(sim, "hands")
-        self.actions = Actions(*(EndEffectorAction(arm, turn_speed=None) for arm in self.arms.values()))
+        self.actions = Actions(*(EndEffectorAction(arm, orientation="free") for arm in self.arms.values()))
         self.num_actions, self.goal = self.actions.size, sim.tensor([0, 0.2, 0.04])
 
     def act(self, sim, action):

@@ -9,7 +9,9 @@ import pytest
 
 import unilab
 from support import assert_same_training, checkpoint, cli, cli_error, diagnose, finish, start
+from unilab.cli.arguments import sweep
 from unilab.cli.launcher import _Supervisor
+from unilab.cli.main import main
 
 TINY = ("backend=cpu", "env.num_envs=4", "algo.steps_per_env=2", "algo.hidden_dims=[8]", "eval_episodes=2")
 TASK = """
@@ -60,7 +62,17 @@ def test_a_sweep_scores_each_run_outlives_a_bug_and_carries_on_when_given_again(
     assert run["mean_return"] == unilab.evaluate("sweep/1", 2, backend="cpu", seed=0)["mean_return"] == 5
     assert diagnose(capsys, *words, "iterations=3")[1]["runs"][0]["iteration"] == 3
     Path("fragile.py").write_text(TASK + "# edited")
-    assert "never overwrites" in diagnose(capsys, *words, "iterations=3")[1]["failed"][1]["error"]
+    assert "never overwrites" in cli_error(capsys, *words, "iterations=3")
+    main(["compare", "sweep/0", "episodes=1"])
+    assert "sweep/0 has failed or is still training" in capsys.readouterr().err
+    assert "sweep/0" in cli_error(capsys, "eval", "sweep")
+
+
+def test_a_sweep_takes_classes_in_files():
+    assert sweep(["task=a.py:A,b.py:B", "algo.actor=n.py:N"]) == [
+        ["task=a.py:A", "algo.actor=n.py:N"],
+        ["task=b.py:B", "algo.actor=n.py:N"],
+    ]
 
 
 def test_joblib_trains_as_one_process_does_and_a_crash_ends_only_its_run(capsys, fragile):

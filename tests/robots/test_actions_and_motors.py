@@ -100,6 +100,11 @@ def test_torque_keeps_to_the_torque_speed_line(control, engine):
         assert run(env, command, 1).torque[0].item() == pytest.approx(torque, abs=1e-3)
 
 
+def test_a_torque_speed_line_too_steep_for_the_step_is_warned_of():
+    with pytest.warns(RuntimeWarning, match=r"spin is too steep.*under 0\.001,"):
+        rotor(motors=Motors(max_torque=100, max_speed=0.1))
+
+
 def test_a_delay_holds_a_command_back(engine):
     env = rotor(decimation=1, cfg=engine, control="torque", motors=Motors(delay=0.006))
     assert [run(env, 2, 1).torque[0].item() for _ in range(5)] == [0, 0, 0, 2, 2]

@@ -41,6 +41,7 @@ def test_readings_equal_mujocos(pair):
     np.testing.assert_allclose(dog.projected_gravity[1], -data.body(dog.base.names[0]).xmat[6:], atol=1e-5)
     joints = arm.joints("wrist", "(pan|elbow)")
     assert joints.names == ["arm/wrist", "arm/pan", "arm/elbow"]
+    assert arm.joints(*joints.names).names == joints.names
     assert joints.position[1].tolist() == [data.joint(x).qpos[0] for x in joints.names]
     assert joints.velocity[1].tolist() == [data.joint(x).qvel[0] for x in joints.names]
     np.testing.assert_allclose(joints.position_limits, [[-1.8, -3, -2.4], [1.8, 3, 2.4]], atol=1e-6)

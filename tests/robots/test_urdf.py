@@ -79,6 +79,20 @@ def test_a_missing_mesh(urdf):
         compiled(urdf)
 
 
+def test_a_file_is_named_from_its_own_folder(urdf, monkeypatch):
+    monkeypatch.chdir(urdf.parent)
+    assert compiled("toy.urdf")[1].nmesh == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"), [('lower="-1"', 'lower="1"', "unlimited"), ('mass value="1"', 'mass value="0"', "no mass")]
+)
+def test_a_likely_mistake_is_warned_of(urdf, old, new, words):
+    urdf.write_text(URDF.replace(old, new))
+    with pytest.warns(RuntimeWarning, match=words):
+        compiled(urdf)
+
+
 def test_a_package_is_found_on_the_ros_path(urdf, monkeypatch):
     monkeypatch.setenv("ROS_PACKAGE_PATH", str(urdf.parents[2].resolve()))
     assert compiled(urdf.rename("alone.urdf"))[1].nmesh == 2
@@ -89,7 +103,10 @@ def test_a_package_is_found_on_the_ros_path(urdf, monkeypatch):
     [
         ('effort="7"', 'effort="${most}"', "uvx xacro '.*toy.urdf' -o"),
         ('joint="lead"', 'joint="led"', "mimics 'led'|'led'"),
-        ('<child link="first"/>', '<child link="frist"/>', "Cannot read"),
+        ('<child link="first"/>', '<child link="frist"/>', "lead joins 'frist'"),
+        ('lower="-1"', 'lower="2"', "lower=2 above"),
+        ('mass value="1"', 'mass value="-1"', "mass of -1"),
+        ("UTF-8", "ANSI", "save it as UTF-8"),
         ("</robot>", "", "as URDF"),
     ],
 )

@@ -209,6 +209,14 @@ def test_the_deployment_example_drives_motors_and_tells_a_collapse(kp, scenery, 
     assert f"; {falls} of 30 episodes fell" in result.stdout, result.stderr
 
 
+def test_the_deployment_example_takes_a_runs_own_model_with_a_torque_speed_line():
+    pytest.importorskip("onnxruntime")
+    options = CALM | {"action_scale": 0.01, "max_episode_seconds": 1, "motors": {"max_speed": 20, "delay": 0.01}}
+    run = tiny_run("velocity", options, iterations=0)
+    result = python(ROOT / "examples/go1_onnx.py", unilab.export(run), run.dir / "model.mjz")
+    assert "; 0 of 30 episodes fell" in result.stdout, result.stderr
+
+
 @pytest.mark.parametrize("name", ["DOG.XML", "dog.mjcf"])
 def test_a_model_may_have_any_suffix_and_finds_what_it_includes(name, capsys):
     Path("mes robots é").mkdir()

@@ -94,7 +94,11 @@ def sweep(words: Sequence[str]) -> list[list[str]]:
     for word in words:
         key, _, text = word.partition("=")
         if (parsed := _parsed(text)) and parsed.is_sweep_override() and not parsed.is_interval_sweep():
-            choices.append([f"{key}={x}" for x in itertools.islice(parsed.sweep_string_iterator(), MAX_SWEEP + 1)])
+            pairs = itertools.islice(
+                zip(parsed.sweep_iterator(), parsed.sweep_string_iterator(), strict=True), MAX_SWEEP + 1
+            )
+            is_typed = key.lstrip("+") in _TAKEN_AS_TYPED  # Hydra's own words would escape the colon of FILE.py:Class
+            choices.append([f"{key}={x if is_typed and isinstance(x, str) else word}" for x, word in pairs])
         else:  # a real mistake is reported with the run's settings
             choices.append([word])
     if not 0 < math.prod(map(len, choices)) <= MAX_SWEEP:

@@ -63,6 +63,8 @@ class Launcher:
                     yield
             except (HydraException, OmegaConfBaseException) as error:
                 reason = " ".join(str(error).partition("Config search path")[0].split())
+                if "To append to your config" in reason:  # Hydra's advice, to add the key, would not help
+                    reason = f"{reason.partition('To append')[0]}Name a hydra/launcher=, and use its own keys."
                 raise ConfigError(f"Hydra cannot use {shlex.join(self._words)}: {reason}") from None
 
     def run(self, jobs: Sequence[Job], logs: Path, uses_gpus: bool) -> list[dict[str, Any]]:
@@ -122,7 +124,9 @@ class _Supervisor:
         except (OSError, RuntimeError) as error:  # submitit raises if the job has run out of time for good
             result = {"settings": job.words, "error": f"{error} See {log}."}
         if result and not self.is_requeued:
-            outcome = "failed" if "error" in result else "stopped" if was_interrupted(result) else "is done"
+            outcome = (
+                f"failed (see {log})" if "error" in result else "stopped" if was_interrupted(result) else "is done"
+            )
             os.write(2, f"Run {cfg.job + 1} of {len(self.jobs)} {outcome}: {shlex.join(job.words)}\n".encode())
         return result
 

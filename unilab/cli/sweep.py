@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from unilab.cli.arguments import is_for_the_launcher, read_settings, sweep
 from unilab.cli.compare import print_ranking
-from unilab.cli.sweep_job import Job, was_interrupted
+from unilab.cli.sweep_job import Job, require_own_folder, was_interrupted
 from unilab.config.resolver import env_cfg
 from unilab.errors import ConfigError
 
@@ -39,6 +39,8 @@ def run_sweep(words: Sequence[str], config_dir: Path | None) -> dict[str, Any]:
         given["env"] = given.get("env", {}) | {"backend": "cpu", "device": None, "graphs": "auto"}
     plans = [plan_training(task, given, config_dir) for task, given in requests]
     folder = _give_folders(plans, must_be_known=launcher is not None)
+    for plan in () if launcher and launcher.is_remote else plans:  # there, the backend's presets may differ
+        require_own_folder(plan)
     where = str(config_dir.resolve()) if config_dir else None
     jobs = [Job(own, plan.cfg.run_dir, where) for own, plan in zip(choices, plans, strict=True)]
     if launcher:

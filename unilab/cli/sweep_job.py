@@ -20,7 +20,7 @@ from unilab.cli.progress import train_with_progress
 from unilab.common.quiet import quiet_log
 from unilab.config.task_settings import plain_settings
 from unilab.config.validation import plain
-from unilab.errors import UnilabError
+from unilab.errors import ConfigError, UnilabError
 
 if TYPE_CHECKING:
     from unilab.learning.plan import Plan
@@ -51,6 +51,20 @@ class Job:
             print(f"error: {error}" if is_ours else traceback.format_exc(), file=sys.stderr)
             result["error"] = str(error) if is_ours else f"{type(error).__name__}: {error}"
         return result
+
+
+def require_own_folder(plan: "Plan") -> None:
+    """A sweep carries on only with the runs that it started."""
+    from unilab.learning.runs.checkpoint import checkpoints_in, open_checkpoint
+
+    folder = Path(plan.cfg.run_dir or "").expanduser()
+    if plan.cfg.resume or not (plan.cfg.run_dir and folder.is_dir() and checkpoints_in(folder)):
+        return
+    if open_checkpoint(folder).run.get("sweep_key") != _digest(plan):
+        raise ConfigError(
+            f"{folder} holds a run with other settings or code, and a run never overwrites. To carry on with that "
+            "sweep, give its command unchanged; for a new one, choose another run_dir."
+        )
 
 
 def was_interrupted(result: dict[str, Any]) -> bool:

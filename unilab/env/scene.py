@@ -79,7 +79,7 @@ def compile_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
             return spec.compile()
     except ValueError as error:
         reason = " ".join(str(error).split())
-        raise ConfigError(f"Cannot compile the model {spec.modelname!r}: {reason}. Check its MJCF file.") from None
+        raise ConfigError(f"Cannot compile the model {spec.modelname!r}: {reason}. Check its MJCF or URDF.") from None
 
 
 def build_scene(task: Task, cfg: EnvCfg, model: mujoco.MjModel | None = None) -> Scene:

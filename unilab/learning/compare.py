@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -57,11 +58,14 @@ def side_by_side(runs: Sequence[Path]) -> list[Compared]:
     configs, compared = [], []
     for run in runs:
         saved = open_checkpoint(run)
+        if run.is_dir() and saved.run.get("stopped_by", "unknown") is None:
+            done = f"{saved.iteration} of {saved.config['iterations']}"
+            log.warning("%s has failed or is still training. It is scored at iteration %s.", run, done)
         history = saved.history or history_from_events(saved.path.parent, saved.iteration, saved.env_steps)
         curves = {tag: np.array([(row["env_steps"], row[tag]) for row in history if tag in row]) for tag in _CURVES}
         compared.append(Compared(run, {}, saved.env_steps, {tag: x for tag, x in curves.items() if len(x)}))
         configs.append(_as_chosen(saved.config))
-    for key, values in _differences(dict(enumerate(configs)), ""):
+    for key, values in sorted(_differences(dict(enumerate(configs)), ""), key=lambda x: x[0] not in _SHORT):
         for index, value in values.items():
             compared[index].settings[_SHORT.get(key, key)] = value
     return compared
@@ -95,6 +99,7 @@ def as_words(settings: Settings) -> str:
 def warn_if_unlike(runs: Sequence[Compared], evaluated_with: Settings) -> None:
     """Each run is scored in its own task, unless the user's settings replace those that differ."""
     of_the_task = {key for run in runs for key in run.settings if key.partition(".")[0] == "task"}
+    of_the_task -= {"task.height_scan"}  # it changes only who sees what
     of_the_task |= {f"env.{key}" for run in runs for key in FROM_TASK if f"env.{key}" in run.settings}
 
     def is_replaced(key: str) -> bool:
@@ -137,7 +142,8 @@ def draw_curves(runs: Sequence[Compared], path: Path) -> None:
             if curves := [run.curves[tag] for run in seeds if tag in run.curves]:
                 steps, mean, low, high = mean_and_band(curves)
                 style = {"linestyle": ("-", "--", ":")[index // 10 % 3], "marker": "." if len(steps) < 20 else ""}
-                name = (words or "the same settings")[:120] + (f" ({len(seeds)} runs)" if len(seeds) > 1 else "")
+                which = f"{seeds[0].run} and {len(seeds) - 1} more" if len(seeds) > 1 else str(seeds[0].run)
+                name = f"{which}: {textwrap.shorten(words, 100)}" if words else which
                 legend[index] = *axes.plot(steps, mean, color=f"C{index % 10}", **style), name.replace("$", r"\$")
                 axes.fill_between(steps, low, high, color=f"C{index % 10}", alpha=0.2, linewidth=0)
         axes.set_ylabel(_CURVES[tag])

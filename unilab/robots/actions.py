@@ -1,7 +1,9 @@
 """From a policy's action to controls: joint positions, velocities and torques, and end-effector motions."""
 
 import math
+from typing import Literal
 
+import mujoco
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,8 +29,8 @@ class _Part:
     def __init__(self, joints: Joints, kind: Kind, clip: float) -> None:
         if not isinstance(joints, Joints):
             raise ConfigError(f"An action needs joints, not a {type(joints).__name__}. Pass robot.joints(PATTERN).")
-        if kind not in ("position", "velocity", "torque", "control"):
-            raise ConfigError(f"There is no kind {kind!r}. Use 'position', 'velocity', 'torque' or 'control'.")
+        if kind not in ("position", "velocity", "torque", "raw"):
+            raise ConfigError(f"There is no kind {kind!r}. Use 'position', 'velocity', 'torque' or 'raw'.")
         self.joints, self._clip = joints, _positive(clip, "clip")
         self._owner, ids = parts_of(joints)
         self._sim, model = self._owner.sim, self._owner.sim.model
@@ -36,10 +38,14 @@ class _Part:
         for joint, name in zip(ids, joints.names, strict=True):
             if joint not in found:
                 raise ConfigError(f"No actuator drives {name} alone. Leave it out of the action's joints.")
-            if kind not in ("control", found[joint].kind):
+            if kind not in ("raw", found[joint].kind):
+                on_tendon = model.actuator_trntype[found[joint].actuator] == mujoco.mjtTrn.mjTRN_TENDON
+                way_out = (
+                    "It pulls a tendon, and so stays as it is" if on_tendon else f"Use add_robot(..., control={kind!r})"
+                )
                 raise ConfigError(
-                    f"The actuator of {name} takes a {found[joint].kind}, and the action is a {kind}. "
-                    f"Use add_robot(..., control={kind!r}), or JointAction(..., kind={found[joint].kind!r})."
+                    f"The actuator of {name} takes a {found[joint].kind} control, and the action is a {kind}. "
+                    f"{way_out}. Or give this joint a JointAction of its own, with kind={found[joint].kind!r}."
                 )
         self._columns: list[int] = [int(model.actuator_ctrladr[found[joint].actuator]) for joint in ids]
         self._slopes, self._offsets = np.transpose([(found[joint].slope, found[joint].offset) for joint in ids])
@@ -76,7 +82,7 @@ class JointAction(_Part):
 
     Args:
         kind: "position" is a target around the default pose, and "velocity" and "torque" are around zero. The actuators
-            must be of that kind. "control" is any actuator's own control, around the one for the default pose.
+            must be of that kind. "raw" is any actuator's own control, around the one for the default pose.
         scale: What an action of 1 stands for: one number, or numbers by regular expression, and 1 for other joints.
             By default, ±1 spans a joint's range or its torque limits.
         relative: The action moves a position target, at `scale` rad/s or m/s.
@@ -110,7 +116,7 @@ class JointAction(_Part):
             if unlimited := [name for name, x in zip(joints.names, high - low, strict=True) if not np.isfinite(x)]:
                 raise ConfigError(f"The joints {unlimited} have no {kind} limits for an action to span. Give a scale=.")
             middle, scales = (high + low) / 2, (high - low) / 2
-        if kind == "control":
+        if kind == "raw":
             self._middle, self.scale = sim.tensor(self._owner.ctrl[self._columns]), sim.tensor(scales)
         else:
             self._middle = sim.tensor(self._offsets + self._slopes * middle)
@@ -130,23 +136,27 @@ class EndEffectorAction(_Part):
 
     Args:
         speed: In m/s, for an action of 1.
-        turn_speed: In rad/s. With 0 there are 3 numbers, and the orientation is held; with None, it is free.
+        turn_speed: In rad/s.
+        orientation: Unless it is "driven", there are 3 numbers. "held" is a turn of zero, and "free" is any turn.
     """
 
     def __init__(
         self,
         robot: Robot,
         speed: float = 0.4,
-        turn_speed: float | None = 1.0,
+        turn_speed: float = 1.0,
         *,
+        orientation: Literal["driven", "held", "free"] = "driven",
         end_effector: str | None = None,
         joints: Joints | None = None,
     ) -> None:
+        if orientation not in ("driven", "held", "free"):
+            raise ConfigError(f"There is no orientation {orientation!r}. Use 'driven', 'held' or 'free'.")
         self._ik = InverseKinematics(robot, end_effector, joints)
         super().__init__(self._ik.joints, "position", 1.0)
         self._keep_targets()
-        speeds = [_positive(speed, "speed")] * 3 + ([_positive(turn_speed, "turn_speed")] * 3 if turn_speed else [])
-        self.size, self._speeds, self._holds = len(speeds), self._sim.tensor(speeds), turn_speed == 0
+        speeds = [_positive(speed, "speed")] * 3 + [_positive(turn_speed, "turn_speed")] * 3 * (orientation == "driven")
+        self.size, self._speeds, self._holds = len(speeds), self._sim.tensor(speeds), orientation == "held"
 
     def toward(self, position: Tensor, quat: Tensor | None = None) -> Tensor:
         """The action that heads for a pose in the world, and settles there: for a policy that gives poses."""
@@ -155,7 +165,7 @@ class EndEffectorAction(_Part):
         if self.size > 3:
             errors.append(torch.zeros_like(errors[0]) if quat is None else difference(quat, frame.quat))
         elif quat is not None:
-            raise ConfigError("This action cannot turn the end effector. Give it a turn_speed, or drop the quat.")
+            raise ConfigError("This action cannot turn the end effector. Use orientation='driven', or drop the quat.")
         action = torch.cat(errors, dim=1) / (self._speeds * max(0.25, 2 * self._sim.dt))  # s, to close the gap
         return action / action.abs().amax(dim=1, keepdim=True).clamp(min=1)
 

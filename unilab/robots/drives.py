@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 _GAIN, _DYNAMICS, _INPUT = mujoco.mjtGain, mujoco.mjtDyn, mujoco.mjtCtrlInput
-Kind = Literal["position", "velocity", "torque", "control"]
+Kind = Literal["position", "velocity", "torque", "raw"]
 
 
 class Drive(NamedTuple):
@@ -15,7 +15,7 @@ class Drive(NamedTuple):
     actuator: int
     gear: float
     """The joint's torque for each unit of the actuator's force."""
-    kind: Kind = "control"
+    kind: Kind = "raw"
     slope: float = 1.0
     offset: float = 0.0
 

@@ -24,6 +24,11 @@ class InverseKinematics:
     """
 
     def __init__(self, robot: Robot, end_effector: str | None = None, joints: Joints | None = None) -> None:
+        if not isinstance(robot, Robot) or not isinstance(joints, Joints | None):
+            raise ConfigError(
+                f"IK needs a Robot and its joints, not a {type(robot).__name__} and a {type(joints).__name__}. "
+                "Pass the robot, and perhaps joints=robot.joints(PATTERN)."
+            )
         owner = owner_of(robot)
         self._sim, model = owner.sim, owner.sim.model
         self.end_effector, body = point_of(robot, end_effector)

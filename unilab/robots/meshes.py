@@ -15,7 +15,7 @@ class MeshError(Exception):
 
 
 def find_mesh(filename: str, urdf: Path, meshdir: str) -> Path:
-    places = list(dict.fromkeys(_places(filename.replace("\\", "/"), urdf.parent, meshdir)))
+    places = list(dict.fromkeys(_places(filename.replace("\\", "/"), urdf.parent.resolve(), meshdir)))
     for place in places:
         if place.is_file():
             return place

@@ -129,6 +129,8 @@ class Robot:
     def _select(self, kind: str, patterns: tuple[str, ...], among: np.ndarray) -> list[int]:
         element = getattr(self._sim.model, kind)
         ids = {element(x).name.removeprefix(self._prefix) or f"{kind}{x}": int(x) for x in np.flatnonzero(among)}
+        own = {self._prefix + name: name for name in ids}  # so that what `names` gives can be handed back
+        patterns = tuple(own.get(x, x) if isinstance(x, str) and x not in ids else x for x in patterns)
         return [ids[name] for name in select(patterns, ids, "The selection", f"{kind} of {self.base.names[0]}'s robot")]
 
     def _frames(self, kind: Literal["body", "site"], patterns: tuple[str, ...], bodies: np.ndarray) -> Frames:

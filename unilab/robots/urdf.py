@@ -28,17 +28,20 @@ def parse_urdf(path: Path) -> Element | None:
     is_named_so = path.suffix.lower() in (".urdf", ".xacro")
     try:
         parser.Parse(path.read_bytes().lstrip(), True)
-    except expat.ExpatError as error:
+    except (expat.ExpatError, LookupError, ValueError) as error:
         if is_named_so:
             raise ConfigError(f"Cannot read {path} as URDF: {error}. Mend it, and save it as UTF-8.") from None
         return None
     root = builder.close()
+    if root.tag not in ("robot", "mujoco") and is_named_so:
+        raise ConfigError(f"{path} starts with <{root.tag}>, and a URDF with <robot>. Convert it to URDF or MJCF.")
     return root if root.tag == "robot" else None
 
 
 def urdf_spec(root: Element, path: Path, complete: bool) -> mujoco.MjSpec:
     """Unless `complete`, it is as MuJoCo reads it: with fixed links fused, no visuals, and no actuators."""
     _refuse_xacro(root, path)
+    _check_links_and_joints(root, path)
     for element in [x for x in root if x.tag not in ("link", "joint", "material", "mujoco")]:
         root.remove(element)
     extension = _child(root, "mujoco")
@@ -65,6 +68,7 @@ def urdf_spec(root: Element, path: Path, complete: bool) -> mujoco.MjSpec:
     if complete:
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
         _add_motors(spec, root, path)
+        _warn_if_massless(spec, path)
         _hide_colliders(spec)
         _exclude_overlaps(spec)
     return spec
@@ -84,6 +88,26 @@ def _refuse_xacro(root: Element, path: Path) -> None:
         expanded = path.with_name(f"{name}{'.expanded' * (path.suffix == '.urdf')}.urdf")
         command = f"uvx xacro {shlex.quote(str(path))} -o {shlex.quote(str(expanded))}"
         raise ConfigError(f"{path} is a xacro file. Expand it, and name the result: {command}")
+
+
+def _check_links_and_joints(root: Element, path: Path) -> None:
+    """For the mistakes that MuJoCo passes over, or reports with no name."""
+    links = [link.get("name", "") for link in root.findall("link")]
+    for link, mass in ((x.get("name", ""), x.find("inertial/mass")) for x in root.findall("link")):
+        if mass is not None and _number(mass, "value", 0, link) < 0:
+            raise ConfigError(f"In {path}, {link} has a mass of {mass.get('value')}. Give one above zero.")
+    for joint in root.findall("joint"):
+        name, limit = joint.get("name", ""), joint.find("limit")
+        for link in (x.get("link", "") for x in joint if x.tag in ("parent", "child")):
+            if link not in (*links, "world"):
+                raise ConfigError(f"In {path}, {name} joins {link!r}, which is no link. {suggest(link, links)}")
+        if limit is not None and joint.get("type") in ("revolute", "prismatic"):
+            low, high = (_number(limit, key, 0, name) for key in ("lower", "upper"))
+            if low > high:
+                raise ConfigError(f"In {path}, {name} has lower={low:g} above upper={high:g}. Swap them.")
+            if low == high:
+                message = f"In {path}, {name} has no room between its limits, so MuJoCo takes it as unlimited."
+                warnings.warn(f"{message} To lock it, make it a fixed joint.", RuntimeWarning, stacklevel=2)
 
 
 def _float_from_the_world(root: Element) -> None:
@@ -139,13 +163,20 @@ def _add_motors(spec: mujoco.MjSpec, root: Element, path: Path) -> None:
         motor.ctrllimited, motor.ctrlrange = int(effort > 0), [-effort, effort]
 
 
-def _number(element: Element, key: str, default: float, joint: str) -> float:
+def _number(element: Element, key: str, default: float, owner: str) -> float:
     try:
         if math.isfinite(value := float(element.get(key, default))):
             return value
     except ValueError:
         pass
-    raise ConfigError(f"The joint {joint} has <{element.tag} {key}={element.get(key)!r}>. Give a finite number.")
+    raise ConfigError(f"{owner} has <{element.tag} {key}={element.get(key)!r}>. Give a finite number.")
+
+
+def _warn_if_massless(spec: mujoco.MjSpec, path: Path) -> None:
+    model = compile_with_names(spec)
+    for joint in np.flatnonzero(model.body_subtreemass[model.jnt_bodyid] < 1e-4)[:1]:
+        message = f"In {path}, what {model.joint(joint).name} moves has no mass. Give its links an <inertial>."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _hide_colliders(spec: mujoco.MjSpec) -> None:

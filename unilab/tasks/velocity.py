@@ -94,7 +94,7 @@ class Velocity(LeggedTask):
 
         self.walker = Robot(sim, base=self.base, keyframe=STAND)
         self._driven, joints = self.walker.joints(*self.joints), [model.joint(name).id for name in self.joints]
-        servos = JointAction(self._driven, "control", self.action_scale, clip=MAX_ACTION)
+        servos = JointAction(self._driven, "raw", self.action_scale, clip=MAX_ACTION)
         self._actions, self.scales = Actions(servos), servos.scale
         self.num_actions, self.action_limit = len(joints), MAX_ACTION
         self.positions = sim.tensor(model.jnt_qposadr[joints], torch.int64)

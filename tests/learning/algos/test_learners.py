@@ -37,9 +37,9 @@ def test_the_stored_actions_were_chosen_on_the_stored_observations(replayed, req
     learner.collect()
     stored, actor = learner.rollout, learner.actor
     obs = {group: x.flatten(0, 1) for group, x in stored.obs.items()}
-    torch.testing.assert_close(actor(obs)[0], stored.means.flatten(0, 1))
-    torch.testing.assert_close(learner.critic(obs)[0][:, 0], stored.values.flatten())
-    assert 0.7 < ((stored.actions - stored.means) / actor.log_std.exp()).std() < 1.3
+    torch.testing.assert_close(actor(obs)[0], learner.mean_actions.flatten(0, 1))
+    torch.testing.assert_close(learner.critic(obs)[0][:, 0], learner.values.flatten())
+    assert 0.7 < ((learner.actions - learner.mean_actions) / actor.log_std.exp()).std() < 1.3
 
 
 def test_the_rollout_and_the_update_make_no_host_read(warp_cpu):

@@ -116,6 +116,10 @@ def test_losses_and_weights_agree_with_rsl_rl(task, algo, num_envs, settings):
         ours, theirs = learner.shared_state(), ppo_state_from_rsl_rl(oracle.save())
         for weights in (*ours.values(), *theirs.values()):  # a root magnifies the rounding of a variance near zero
             weights.update({name: x.square() for name, x in weights.items() if name.endswith(".scale")})
+        for role, weights in theirs.items():  # rsl_rl has one count for all columns
+            weights.update(
+                {name: x.expand_as(ours[role][name]) for name, x in weights.items() if name.endswith(".count")}
+            )
         torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
     assert ends >= num_envs
 

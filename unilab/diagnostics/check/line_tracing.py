@@ -17,6 +17,7 @@ from torch import Tensor
 from unilab.backends.base import WRITABLE_FIELDS
 from unilab.common.python_state import python_state
 from unilab.common.torch_internals import OpOverload, tree_flatten_with_path
+from unilab.cuda.capture import no_garbage_collection
 from unilab.cuda.placement import notes
 from unilab.cuda.pretend import PretendGpu
 from unilab.cuda.pretend_runtime import plain_torch
@@ -184,7 +185,8 @@ class _Watch:
         previous = sys.gettrace()
         sys.settrace(lambda frame, *_: self._on_line if is_the_tasks(frame) and not _importing(frame) else None)
         try:
-            yield
+            with no_garbage_collection():  # whose callbacks and finalisers would be taken for the task's lines
+                yield
         finally:
             sys.settrace(previous)
 

@@ -23,6 +23,7 @@ class ServoStart:
     def __init__(self, context: StepContext) -> None:
         self._context, model = context, context.backend.model
         _warn_of_delays(model)
+        _warn_of_steep_motors(model)
         # For each entry of a field that is set: its weights on qpos, and a constant.
         rows: dict[str, dict[int, np.ndarray]] = {"act": {}, "history": {}}
         for actuator in range(model.nactuator):
@@ -109,6 +110,24 @@ def _warn_of_delays(model: mujoco.MjModel) -> None:
             f"The sensor {model.sensor(index).name or index} has a delay or an interval, so MuJoCo gives zeros for it "
             "at the start of each episode. If that matters, drop them, and delay the reading in a sim.buffer."
         )
+
+
+def _warn_of_steep_motors(model: mujoco.MjModel) -> None:
+    """A DC motor at its voltage limit brakes the joint as a damper would, and MuJoCo integrates that explicitly."""
+    is_dc = (model.actuator_gaintype == _GAIN.mjGAIN_DCMOTOR) & (model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT)
+    for actuator in np.flatnonzero(is_dc):
+        resistance, constant, *_, voltage = model.actuator_gainprm[actuator, :8]
+        joint, gear = (
+            model.joint(model.actuator_trnid[actuator, 0]),
+            model.actuator_gear[model.actuator_outadr[actuator], 0],
+        )
+        rate = (gear * constant) ** 2 / resistance * model.dof_invweight0[joint.dofadr[0]]
+        if voltage and rate * model.opt.timestep > 2:
+            _warn(
+                f"The torque-speed line of {joint.name} is too steep for a time step of {model.opt.timestep:g} s, so "
+                f"it may shake. Set sim_dt under {2 / rate:.2g}, raise motors.max_speed, or give the joint armature."
+            )
+            return
 
 
 def _warn(message: str) -> None:

@@ -70,16 +70,24 @@ class Inputs:
             way_out = f" It is in {elsewhere[0]!r}, which that network does not see." if elsewhere else ""
             self.refuse(f"observes {term!r}, which is not in this task's {', '.join(map(repr, self.groups))}.{way_out}")
         if (before := term_shape(old, was_in, term)) != (now := term_shape(new, group, term)):
-            self.refuse(f"observes {term!r} with shape {before}, and in this task that term has {now}.")
+            self.refuse(
+                f"observes {term!r} with shape {before}, and in this task that term has {now}.",
+                "Keep its size, or give the new term another name.",
+            )
         if old.history[was_in] > new.history[group]:
-            self.refuse(f"observes {old.history[was_in]} frames of {term!r}, and env.obs_history gives it fewer.")
+            frames = old.history[was_in]
+            self.refuse(
+                f"observes {frames} frames of {term!r}, and env.obs_history gives it fewer.",
+                f"Give the group {group!r} that many, as in env.obs_history={{{group}:{frames}}}.",
+            )
         return group
 
-    def refuse(self, problem: str) -> NoReturn:
-        raise ConfigError(
-            f"{self._who} {problem} Fine-tuning cannot take an input away: put it back, or train a student that "
-            "does without it, with algo=distill algo.teacher=RUN."
+    def refuse(self, problem: str, way_out: str | None = None) -> NoReturn:
+        way_out = way_out or (
+            "Fine-tuning cannot take an input away: put it back, or train a student that does without it, with "
+            "algo=distill algo.teacher=RUN."
         )
+        raise ConfigError(f"{self._who} {problem} {way_out}")
 
     def flat_columns(self) -> Tensor:
         """With the flat groups side by side, the new place of each old column."""

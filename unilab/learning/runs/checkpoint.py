@@ -114,6 +114,10 @@ def open_checkpoint(run: RunPath) -> Checkpoint:
     if not path.is_dir():
         return _read(path)
     own_id, saved = id_of_run(path), checkpoints_in(path)
+    if not saved and (path / "0").is_dir():
+        raise ConfigError(
+            f"{path} is a sweep's folder. Name a run in it, such as {path / '0'}, or use `unilab compare`."
+        )
     if not saved:
         raise ConfigError(f"{path} has no checkpoint. {advice}")
     checkpoint = _read(saved[max(saved)])
