@@ -12,6 +12,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores Ctrl-C
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and nohup a hang-up
     if hasattr(config, "workerinput"):  # the workers already fill the cores, so threads would only fight
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)

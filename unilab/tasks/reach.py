@@ -74,8 +74,12 @@ class Reach(Task):
         target = scene.worldbody.add_body(name=_TARGET, mocap=True)
         target.add_geom(size=[self.tolerance, 0, 0], rgba=[0.2, 0.8, 0.3, 0.5], contype=0, conaffinity=0)
 
+        model = compile_model(scene)
+        # So that the default camera sees the arm at full stretch.
+        length = float(np.linalg.norm(model.body_pos, axis=1).sum())
+        scene.stat.center, scene.stat.extent = [0, 0, 0.3 * length], max(1.7 * length, model.stat.extent)
+
         if self.sim_dt is None:
-            model = compile_model(scene)
             start = mujoco.MjData(model)
             start.qpos[:] = default_qpos(model)
             start.ctrl[:] = holding_controls(model, start.qpos)
