@@ -23,7 +23,7 @@ def paint(folder: Path) -> None:
     model.vis.global_.offwidth, model.vis.global_.offheight = job["width"], job["height"]
     model.vis.quality.shadowsize = min(model.vis.quality.shadowsize, 2048)  # larger is slow without a GPU
     if not model.nlight:  # as in any URDF
-        model.vis.headlight.ambient[:], model.vis.headlight.diffuse[:] = 0.5, 0.6
+        model.vis.headlight.ambient[:], model.vis.headlight.diffuse[:] = 0.25, 0.8
     data, camera = mujoco.MjData(model), job["camera"]
     with mujoco.Renderer(model, job["height"], job["width"]) as renderer, av.open(job["out"], "w", "mp4") as file:
         stream = file.add_stream("h264", rate=Fraction(job["rate"]).limit_denominator(1000))
