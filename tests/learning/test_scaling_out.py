@@ -54,7 +54,8 @@ def test_two_ranks_share_weights_and_normalisers_and_resume_bit_for_bit():
             torch.testing.assert_close(ours[key], theirs[key], rtol=0, atol=0)
         states = [rank["env"]["tensors"]["backend/engine"] for rank in checkpoint(f"{name}10", 10)["ranks"]]
         assert not torch.equal(*states)
-    assert checkpoint("ppo10", 10)["learner"]["actor_state_dict"]["normalizers.0.count"] == 2 * 8 * 6 * 10
+    counts = checkpoint("ppo10", 10)["learner"]["actor_state_dict"]["normalizers.0.count"]
+    assert set(counts.tolist()) == {2 * 8 * 6 * 10}
     assert len(list(Path("ppo10").glob("events.*"))) == 1
 
 

@@ -211,6 +211,7 @@ def test_the_deployment_example_drives_motors_and_tells_a_collapse(kp, scenery, 
 
 def test_the_deployment_example_takes_a_runs_own_model_with_a_torque_speed_line():
     pytest.importorskip("onnxruntime")
+    Path("robot.xml").write_text(QUADRUPED)
     options = CALM | {"action_scale": 0.01, "max_episode_seconds": 1, "motors": {"max_speed": 20, "delay": 0.01}}
     run = tiny_run("velocity", options, iterations=0)
     result = python(ROOT / "examples/go1_onnx.py", unilab.export(run), run.dir / "model.mjz")

@@ -84,7 +84,7 @@ def test_a_resume_keeps_the_normaliser_the_curriculum_and_the_policy(capsys):
     assert "learner is restored, but episodes start afresh, as env.backend, env.num_envs" in capsys.readouterr().err
     before, after = checkpoint("run", 10), checkpoint("branch", 10)
     torch.testing.assert_close(after["learner"]["actor_state_dict"], before["learner"]["actor_state_dict"])
-    assert after["learner"]["actor_state_dict"]["normalizers.0.count"] == 10 * 6 * 8
+    assert set(after["learner"]["actor_state_dict"]["normalizers.0.count"].tolist()) == {10 * 6 * 8}
     assert after["ranks"][0]["env"]["tensors"]["buffer/weight/jerk"] == pytest.approx(1.01**60)
     (env, first), (_, second) = (unilab.load(run, backend="cpu") for run in ("run", "branch"))
     assert torch.equal(first(env.get_observations()), second(env.get_observations()))

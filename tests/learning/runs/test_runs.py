@@ -103,7 +103,7 @@ def test_eval_gives_each_env_the_same_number_of_episodes():
             return {"step": sim.episode_step.float(), "long": sim.episode_step > 1}
 
     class Idle(torch.nn.Module):
-        memory_sizes = {}
+        groups, memory_sizes = ("policy",), {}
 
         def forward(self, obs, memory):
             return torch.zeros(2, 1), ()
