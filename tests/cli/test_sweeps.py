@@ -63,7 +63,9 @@ def test_a_sweep_scores_each_run_outlives_a_bug_and_carries_on_when_given_again(
     assert diagnose(capsys, *words, "iterations=3")[1]["runs"][0]["iteration"] == 3
     Path("fragile.py").write_text(TASK + "# edited")
     assert "never overwrites" in cli_error(capsys, *words, "iterations=3")
-    main(["compare", "sweep/0", "episodes=1"])
+    status, result = diagnose(capsys, "compare", "sweep", "episodes=1")
+    assert (status, len(result["runs"]), result["failed"]) == (1, 1, [{"run": "sweep/0", "error": "a bug"}])
+    main(["compare", "sweep/0", "episodes=1", "task.fault=none"])
     assert "sweep/0 has failed or is still training" in capsys.readouterr().err
     assert "sweep/0" in cli_error(capsys, "eval", "sweep")
 

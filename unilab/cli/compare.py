@@ -13,7 +13,7 @@ from unilab.cli.reports import table
 from unilab.common.files import output_path
 from unilab.common.quiet import quiet_log
 from unilab.config.env import Count
-from unilab.errors import ConfigError, UnilabError
+from unilab.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def compare(args: argparse.Namespace) -> dict[str, Any]:
         try:
             with quiet_log("unilab", below=logging.WARNING):
                 scores[run] = unilab.evaluate(run, cfg.episodes, cfg.task, task=task, env=env)
-        except UnilabError as error:
+        except Exception as error:  # a bug in one run's task, too
             failed.append((run, error))
     if not scores:
         raise failed[0][1]
