@@ -1,3 +1,4 @@
+import gc
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from support import ROOT, cli, cli_error, diagnose, menagerie, presets
 
 PLANTED = Path(__file__).with_name("planted.py")
 ROBOTS = {"go1": "unitree_go1", "g1": "unitree_g1", "cassie": "agility_cassie", "lift": "franka_emika_panda"}
+COLLECTIONS = []
 
 
 def marks():
@@ -48,6 +50,18 @@ def test_an_import_during_a_step_is_not_taken_for_the_task(capsys):
     source = "from unilab.tasks.cartpole import Cartpole\nclass Lazy(Cartpole):\n    def measure(self, sim):\n"
     Path("lazy.py").write_text(source + "        import on_first_use\n")
     assert cli(capsys, "check", "task=lazy.py:Lazy", "backend=cpu")["findings"] == []
+
+
+def test_a_garbage_collection_callback_is_not_taken_for_the_task(capsys):
+    def count(phase, info):
+        COLLECTIONS.append(phase)
+
+    gc.callbacks.append(count)
+    try:
+        assert cli(capsys, "check", "task=cartpole", "backend=cpu")["findings"] == []
+    finally:
+        gc.callbacks.remove(count)
+    assert COLLECTIONS
 
 
 def test_a_mistake_in_the_command_is_no_finding(capsys):

@@ -183,12 +183,12 @@ class _Watch:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         previous = sys.gettrace()
-        sys.settrace(lambda frame, *_: self._on_line if is_the_tasks(frame) and not _importing(frame) else None)
-        try:
-            with no_garbage_collection():  # whose callbacks and finalisers would be taken for the task's lines
+        with no_garbage_collection():  # whose callbacks and finalisers would be taken for the task's lines
+            sys.settrace(lambda frame, *_: self._on_line if is_the_tasks(frame) and not _importing(frame) else None)
+            try:
                 yield
-        finally:
-            sys.settrace(previous)
+            finally:
+                sys.settrace(previous)
 
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Callable[..., Any]:
         """Blames whatever has changed on the line that ran last."""
