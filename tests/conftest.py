@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -31,6 +32,13 @@ def pytest_collection_modifyitems(config, items):
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("RANK", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def with_quick_garbage_collection():
+    """Every run and evaluation ends with a collection, which takes seconds if it scans all that earlier tests left."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
