@@ -19,6 +19,10 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report the frozen objects as leaks
+
+
 def pytest_collection_modifyitems(config, items):
     has_gpu = config.getoption("--gpu-device") or (torch.cuda.is_available() and not torch.version.hip)
     for item in items:

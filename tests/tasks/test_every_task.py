@@ -7,10 +7,10 @@ import unilab
 from support import ROOT, assert_same, cli, host_reads, menagerie, presets, rollout
 
 MOTOR = f"{ROOT / 'examples/motor.py'}:MotorReacher"
-RARER = [pytest.param(name, marks=pytest.mark.slow) for name in ("half_cheetah", "walker2d", "humanoid", MOTOR)]
+RARER = [pytest.param(x, marks=pytest.mark.slow) for x in ("half_cheetah", "walker2d", "humanoid", "lift", MOTOR)]
 
 
-@pytest.mark.parametrize("name", ["hopper", "ant", "reach", "lift", *RARER])
+@pytest.mark.parametrize("name", ["hopper", "ant", "reach", *RARER])
 def test_no_host_read_and_replay_equals_eager_steps(name, warp):
     if name == "lift":
         menagerie("franka_emika_panda")
