@@ -108,6 +108,15 @@ def test_the_collector_would_spoil_a_capture_and_is_kept_out_of_torchs(pretend):
     assert gc.isenabled()
 
 
+def test_a_warp_array_stays_on_the_gpu_after_warp_copies_one_to_the_host(warp_cpu):
+    import warp as wp
+
+    with PretendGpu():
+        array = wp.zeros(3, device=wp.device_from_torch("cuda:1"))
+        array.numpy()
+        assert wp.to_torch(array).device == torch.device("cuda:1")
+
+
 def test_the_collector_is_kept_out_of_warps_captures(warp_cpu):
     from support import Box, build
 

@@ -192,6 +192,6 @@ def test_a_run_keeps_the_inferred_settings_and_needs_no_robot_file(capsys):
 
 @pytest.mark.slow
 def test_the_default_robot_learns_to_follow_commands(capsys):
-    cli(capsys, "train", "task=velocity", "backend=cpu", "iterations=70", "run_dir=run")
+    cli(capsys, "train", "task=velocity", "backend=cpu", "iterations=120", "run_dir=run")
     metrics = cli(capsys, "eval", "run", "backend=cpu", "episodes=32")["metrics"]
-    assert metrics["tracking_error"] < 0.3  # standing still scores 0.59
+    assert metrics["tracking_error"] < 0.2  # standing still scores 0.59

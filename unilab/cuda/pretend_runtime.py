@@ -237,9 +237,11 @@ class Runtime:
         real = dict(vars(warp))
 
         def get_device(name: Any = None) -> Any:
-            if isinstance(name, str):
-                self._warp_gpu, name = self.index(name), "cpu"
-            return real["get_device"](name)
+            return real["get_device"]("cpu" if isinstance(name, str) else name)
+
+        def device_from_torch(device: torch.device | str) -> Any:
+            self._warp_gpu = self.index(device)  # not in get_device, which Warp itself calls for a copy to the host
+            return real["get_device"]("cpu")
 
         def to_torch(array: Any) -> Tensor:
             return place(real["to_torch"](array), self._warp_gpu)
@@ -259,9 +261,10 @@ class Runtime:
             with self.unspoilt(), real["ScopedCapture"]() as scope:
                 yield scope
 
-        functions = {"get_device": get_device, "to_torch": to_torch, "from_torch": from_torch}
+        devices = {"get_device": get_device, "device_from_torch": device_from_torch, "is_cuda_available": lambda: True}
+        tensors = {"to_torch": to_torch, "from_torch": from_torch}
         graphs = {"capture_launch": capture_launch, "ScopedCapture": capture, "stream_from_torch": lambda x: x}
-        return {warp: functions | graphs | {"is_cuda_available": lambda: True}}
+        return {warp: devices | tensors | graphs}
 
 
 def _refuse_to_compile(*_: Any, **__: Any) -> None:

@@ -50,7 +50,8 @@ class MjwarpBackend(Backend):
     ) -> None:
         self._validate = mjwarp_validate_tensor_finite
         self._calls = 0
-        self._warp_device = wp.get_device(str(device))
+        wp.init()
+        self._warp_device = wp.device_from_torch(str(device))
         self._progress = CompileProgress()
         self._graphs: dict[str, wp.Graph] = {}
         self._fields: dict[str, Tensor] = {}
