@@ -47,7 +47,6 @@ class _Part:
                     f"The actuator of {name} takes a {found[joint].kind} control, and the action is a {kind}. "
                     f"{way_out}. Or give this joint a JointAction of its own, with kind={found[joint].kind!r}."
                 )
-        self._columns: list[int] = [int(model.actuator_ctrladr[found[joint].actuator]) for joint in ids]
         self._slopes, self._offsets = np.transpose([(found[joint].slope, found[joint].offset) for joint in ids])
         self._targets: Tensor | None = None
 
@@ -117,7 +116,7 @@ class JointAction(_Part):
                 raise ConfigError(f"The joints {unlimited} have no {kind} limits for an action to span. Give a scale=.")
             middle, scales = (high + low) / 2, (high - low) / 2
         if kind == "raw":
-            self._middle, self.scale = sim.tensor(self._owner.ctrl[self._columns]), sim.tensor(scales)
+            self._middle, self.scale = sim.tensor(self._owner.ctrl[_control_columns(joints)]), sim.tensor(scales)
         else:
             self._middle = sim.tensor(self._offsets + self._slopes * middle)
             self.scale = sim.tensor(self._slopes * scales)
@@ -188,26 +187,33 @@ class Actions:
         if not parts or not all(isinstance(part, _Part) for part in parts):
             got = ", ".join(type(part).__name__ for part in parts)
             raise ConfigError(f"Actions({got}) needs one or more JointActions or EndEffectorActions, and nothing else.")
-        self._parts, self._sizes, sim = parts, [part.size for part in parts], parts[0]._sim
+        owner, _ = parts_of(parts[0].joints)
+        self._controls, self._sizes, sim = [part._controls for part in parts], [part.size for part in parts], owner.sim
         self.size = sum(self._sizes)
-        order = [column for part in parts for column in part._columns]
+        order = [column for part in parts for column in _control_columns(part.joints)]
         names = [name for part in parts for name in part.joints.names]
         if twice := sorted({name for name in names if names.count(name) > 1}):
             raise ConfigError(f"Two actions drive the joints {twice}. Give each joint to one.")
         self._columns = None if order == list(range(sim.model.nu)) else sim.tensor(order, torch.int64)
-        self._rest = sim.tensor(parts[0]._owner.ctrl).expand(sim.num_envs, -1)
+        self._rest = sim.tensor(owner.ctrl).expand(sim.num_envs, -1)
 
     def __call__(self, action: Tensor) -> Tensor:
         if action.shape[-1] != self.size:
             raise ConfigError(
                 f"The actions take {self.size} numbers, not {action.shape[-1]}. In setup(), set num_actions to that."
             )
-        if len(self._parts) == 1:
-            controls = self._parts[0]._controls(action)
+        if len(self._controls) == 1:
+            controls = self._controls[0](action)
         else:
-            pieces = zip(self._parts, action.split(self._sizes, dim=1), strict=True)
-            controls = torch.cat([part._controls(piece) for part, piece in pieces], dim=1)
+            pieces = zip(self._controls, action.split(self._sizes, dim=1), strict=True)
+            controls = torch.cat([convert(piece) for convert, piece in pieces], dim=1)
         return controls if self._columns is None else self._rest.index_copy(1, self._columns, controls)
+
+
+def _control_columns(joints: Joints) -> list[int]:
+    owner, ids = parts_of(joints)
+    found = drives(owner.sim.model)
+    return [int(owner.sim.model.actuator_ctrladr[found[joint].actuator]) for joint in ids]
 
 
 def _finite(value: float, name: str) -> float:

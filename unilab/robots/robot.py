@@ -166,7 +166,8 @@ def owner_of(robot: Robot) -> Owner:
 
 def point_of(robot: Robot, name: str | None) -> tuple[Frames, int]:
     """A site or else a body, by default the end effector, and the body that it moves with."""
-    sim, prefix = robot._sim, robot._prefix
+    owner = owner_of(robot)
+    sim, prefix = owner.sim, owner.prefix
     name = name or records.read_names(sim.model, "end_effector").get(prefix)
     if name is None:
         raise ConfigError(
