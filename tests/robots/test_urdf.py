@@ -4,7 +4,6 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import pytest
-import trimesh
 from robot_support import env_of
 
 import unilab
@@ -33,6 +32,7 @@ def urdf():
     package = Path("mes robots é/toy")
     (package / "meshes").mkdir(parents=True)
     (package / "urdf").mkdir()
+    trimesh = pytest.importorskip("trimesh")  # a GPU host that only runs the cuda tests may lack it
     trimesh.creation.box([0.1, 0.2, 0.3]).export(package / "meshes/box.stl")
     dae = trimesh.exchange.dae.export_collada(trimesh.creation.box([10, 20, 30])).decode()
     (package / "meshes/box.dae").write_text(dae.replace("<up_axis>", '<unit name="centimeter" meter="0.01"/><up_axis>'))
