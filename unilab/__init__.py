@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from unilab.backends.registry import register_backend
     from unilab.config.env import EnvCfg, Randomize, env_backend_kwargs
     from unilab.config.task_registry import register_task
+    from unilab.env.markers import Arrow, Sphere
     from unilab.env.sim import Sim
+    from unilab.env.symmetry import Mirror, Symmetry
     from unilab.env.task import Task
     from unilab.env.torch_env import TorchEnv, make
     from unilab.errors import CapacityError, ConfigError, DivergenceError, NonFiniteError, TrainingError, UnilabError
@@ -21,15 +23,19 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Arrow",
     "Backend",
     "Capabilities",
     "CapacityError",
     "ConfigError",
     "DivergenceError",
     "EnvCfg",
+    "Mirror",
     "NonFiniteError",
     "Randomize",
     "Sim",
+    "Sphere",
+    "Symmetry",
     "Task",
     "TorchEnv",
     "TrainingError",
@@ -53,7 +59,9 @@ _EXPORTS = {
     "backends.base": ("Backend", "Capabilities"),
     "backends.registry": ("register_backend",),
     "config.env": ("EnvCfg", "Randomize", "env_backend_kwargs"),
+    "env.markers": ("Arrow", "Sphere"),
     "env.sim": ("Sim",),
+    "env.symmetry": ("Mirror", "Symmetry"),
     "env.task": ("Task",),
     "env.torch_env": ("TorchEnv", "make"),
     "errors": ("CapacityError", "ConfigError", "DivergenceError", "NonFiniteError", "TrainingError", "UnilabError"),

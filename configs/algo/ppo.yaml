@@ -26,4 +26,5 @@ clip: 0.2
 entropy_coef: 0.005
 value_coef: 1.0
 max_grad_norm: 1.0
+symmetry: true  # keep the networks left-right symmetric, if the task is
 tf32: false  # on an NVIDIA GPU, multiply the networks' matrices with 10 bits of mantissa

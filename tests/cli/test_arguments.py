@@ -1,6 +1,7 @@
 import io
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -116,7 +117,7 @@ def test_a_terminal_gets_one_live_line(monkeypatch):
             return True
 
     monkeypatch.setenv("TERM", "xterm")
-    with progress_display(4, None, screen := Terminal()) as show:
+    with progress_display(SimpleNamespace(iterations=4, max_seconds=None), screen := Terminal()) as show:
         for iteration in (1, 2, 3):
             show(
                 {

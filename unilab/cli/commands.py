@@ -9,6 +9,7 @@ import shlex
 import sys
 import webbrowser
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -94,11 +95,12 @@ def play(args: argparse.Namespace) -> dict[str, Any]:
 
     env, policy = unilab.load(args.run, cfg.task, task=task, **{"num_envs": 1 if path else 4, **cfg.env})
     with env:
+        player = Player(env, policy, Path(args.run).expanduser())
         if path is None:
             with stop_requests("Closing the viewer.", []) as requests:
-                return {"url": Player(env, policy).serve(cfg.host, cfg.port, announce, lambda: bool(requests))}
+                return {"url": player.serve(cfg.host, cfg.port, announce, lambda: bool(requests))}
         painter = Painter(cfg.width, cfg.height, object_id(env.sim.model, "camera", cfg.camera) if cfg.camera else None)
-        clips = Player(env, policy).record(painter, path, cfg.frames)
+        clips = player.record(painter, path, cfg.frames)
     print(f"Wrote {path}: {clips.frames} frames, {clips.frames / clips.rate:.1f} s.")
     return {"video": str(path), "frames": clips.frames, "frames_per_second": clips.rate}
 

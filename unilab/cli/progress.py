@@ -13,6 +13,7 @@ import rich.progress
 from rich.console import Console
 
 if TYPE_CHECKING:
+    from unilab.config.training import TrainCfg
     from unilab.learning.plan import Plan
     from unilab.learning.train import Progress
 
@@ -30,20 +31,18 @@ def train_with_progress(plan: "Plan", requests: list[str]) -> dict[str, Any]:
         if getattr(stream, "is_lost", False):
             requests.append("SIGPIPE")
 
-    with progress_display(plan.cfg.iterations, plan.cfg.max_seconds, stream) as show:
+    with progress_display(plan.cfg, stream) as show:
         run = run_plan(plan, report, requests)
     folder, seconds = shlex.quote(str(run.dir)), time.monotonic() - started
     print(f"Trained to iteration {run.iteration}, {run.env_steps:,} env steps, in {seconds:.0f} s.")
-    if run.iteration < plan.cfg.iterations:
+    if run.iteration != plan.cfg.iterations:
         print(f"Stopped by {run.stopped_by}. To resume training: unilab train resume={folder}")
     counts = {"iteration": run.iteration, "env_steps": run.env_steps, "seconds": seconds}
     return {"run_dir": str(run.dir), **counts, "stopped_by": run.stopped_by}
 
 
 @contextlib.contextmanager
-def progress_display(
-    iterations: int, max_seconds: float | None, stream: TextIO
-) -> Iterator[Callable[[Mapping[str, float]], None]]:
+def progress_display(cfg: "TrainCfg", stream: TextIO) -> Iterator[Callable[[Mapping[str, float]], None]]:
     """Gives a function that shows an iteration's stats."""
     started, printed_at, mean_return, unprinted = time.monotonic(), -math.inf, "-", ""
     first: Mapping[str, float] = {}
@@ -54,6 +53,7 @@ def progress_display(
     def show(stats: Mapping[str, float]) -> None:
         nonlocal first, printed_at, mean_return, unprinted
         first, seconds = first or stats, time.monotonic() - started
+        iterations, max_seconds = cfg.iterations or 0, cfg.max_seconds  # the task may have set the first
         done = stats["iteration"] - first["iteration"]
         pace = (stats["seconds"] - first["seconds"]) / done if done else seconds
         left = max(0, min(pace * (iterations - stats["iteration"]), (max_seconds or math.inf) - seconds, 1e9))

@@ -87,13 +87,14 @@ def _train_or_resume(plan: "Plan", requests: list[str]) -> dict[str, Any]:
     saved = open_checkpoint(folder) if cfg.run_dir and folder.is_dir() and checkpoints_in(folder) else None
     if saved and saved.run.get("sweep_key") == plan.sweep_key:
         seconds = saved.history[-1].get("seconds", 0.0) if saved.history else 0.0
-        if saved.iteration == cfg.iterations or saved.run.get("stopped_by") == "max_seconds":
+        iterations = saved.config["iterations"] if cfg.iterations is None else cfg.iterations
+        if saved.iteration == iterations or saved.run.get("stopped_by") == "max_seconds":
             print(f"{folder} is already trained.")
             counts = {"iteration": saved.iteration, "env_steps": saved.env_steps, "seconds": seconds}
             return {"run_dir": str(folder), **counts, "stopped_by": saved.run.get("stopped_by") or "iterations"}
         left = cfg.max_seconds and (cfg.max_seconds if cfg.resume else max(cfg.max_seconds - seconds, 1e-3))
         here = {key: getattr(cfg.env, key) for key in ("backend", "device", "graphs", "num_threads")}
-        given = {"resume": str(folder), "iterations": cfg.iterations, "max_seconds": left, "env": here}
+        given = {"resume": str(folder), "iterations": iterations, "max_seconds": left, "env": here}
         plan = plan_training(None, given)
     return train_with_progress(plan, requests)
 

@@ -88,6 +88,7 @@ class PpoCfg(OnPolicyCfg, _WithCritic):
     clip: Annotated[float, Field(gt=0, le=1e12)]
     entropy_coef: _Weight
     value_coef: _Weight
+    symmetry: bool = False
 
 
 @dataclass(kw_only=True)
@@ -169,7 +170,8 @@ class TrainCfg:
     task: TaskSettings
     env: EnvCfg
     algo: AlgoCfg
-    iterations: Annotated[int, Field(ge=0)]
+    iterations: Annotated[int, Field(ge=0)] | None
+    """None until the env is built, if the task is to say."""
     max_seconds: Positive | None
     run_dir: str | None
     resume: str | None

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
+    from unilab.env.markers import Arrow, Sphere
     from unilab.env.sim import Sim
+    from unilab.env.symmetry import Symmetry
 
 
 @dataclasses.dataclass(init=False, kw_only=True)
@@ -37,6 +39,9 @@ class Task(TaskSettings):
 
         action_limit: float = dataclasses.field(init=False)
         """Actions mean something up to this far from zero: 1, unless `setup` sets it. Bounded policies keep to it."""
+
+        training_iterations: int = dataclasses.field(init=False)
+        """How long `unilab train` runs with `iterations=null`: 300, unless `setup` sets it."""
 
         rng: np.random.Generator = dataclasses.field(init=False)
         """For `build`, to generate a scene. It is seeded from the env's seed."""
@@ -82,6 +87,17 @@ class Task(TaskSettings):
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
         """Start new episodes where `mask` is set. The env has already restored the model's initial state."""
+
+    def markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
+        """Named shapes to draw. It runs only for a frame of a video or of the viewer, so it changes no state."""
+        return {}
+
+    def symmetry(self, sim: Sim) -> Symmetry | None:
+        """The task's left-right mirror, if it has one. With it, PPO learns both sides at once."""
+        return None
+
+    def before_evaluation(self, sim: Sim) -> None:
+        """Change tensors in place for `unilab eval`, where scoring should differ from training."""
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
         """Plain values for the exported file: under "observations", what each term means. See docs/export.md."""

@@ -71,6 +71,7 @@ def score(env: TorchEnv, policy: Policy, episodes: int) -> Score:
     per_step: dict[str, float] = defaultdict(float)
     per_episode: dict[str, float] = defaultdict(float)
     total_return = steps = sound_steps = 0.0
+    env.task.before_evaluation(env.sim)
     obs, _ = env.reset()
     policy.reset()
     while (counted := left > 0).any():

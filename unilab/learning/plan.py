@@ -140,7 +140,7 @@ def _plan_resume(checkpoint: Checkpoint, task: TaskChoice | None, given: Setting
         of_one_command["task"] = {key: x for key, x in own.items() if key not in usual or x != usual[key]}
     saved = with_changes(checkpoint, source, of_one_command, given, original=original)
     cfg = train_cfg(saved.settings | ({"task_name": task} if isinstance(task, str) else {}), saved.task)
-    if cfg.iterations < checkpoint.iteration:
+    if cfg.iterations is not None and cfg.iterations < checkpoint.iteration:
         raise ConfigError(
             f"iterations={cfg.iterations} is the total, and {cfg.resume} is at {checkpoint.iteration}. Raise it."
         )

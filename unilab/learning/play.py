@@ -1,18 +1,40 @@
 """A trained policy at work, for a video or the live viewer."""
 
+import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from unilab.env.torch_env import TorchEnv
-from unilab.learning.policy import Policy
+from unilab.errors import ConfigError
+from unilab.learning.policy import Policy, policy_for
+from unilab.learning.runs.checkpoint import checkpoints_in, open_checkpoint
 from unilab.viewing.video import Clips, Painter
 
+log = logging.getLogger(__name__)
+
 _LONGEST_DEFAULT = 20.0  # s
+_SECONDS_BETWEEN_LOOKS = 1.0
 
 
 class Player:
-    def __init__(self, env: TorchEnv, policy: Policy) -> None:
-        self.env, self._policy = env, policy
+    def __init__(self, env: TorchEnv, policy: Policy, run: Path) -> None:
+        """`run` is the folder or the checkpoint that the policy came from."""
+        self.env, self._policy, self.iteration, self.follows = env, policy, policy.iteration, run.is_dir()
+        self._folder, self._tried, self._looked_at = run if self.follows else run.parent, policy.iteration, 0.0
+
+    def load_latest(self) -> None:
+        """If the run has a later checkpoint. With one that is damaged, gone or for another env, the policy stays."""
+        if time.monotonic() < self._looked_at + _SECONDS_BETWEEN_LOOKS or not self._folder.is_dir():
+            return
+        self._looked_at, saved = time.monotonic(), checkpoints_in(self._folder)
+        if max(saved, default=0) > self._tried:
+            self._tried = max(saved)
+            try:
+                self._policy = policy_for(self.env, open_checkpoint(saved[self._tried]))
+                self.iteration = self._policy.iteration
+            except ConfigError as error:
+                log.warning("The viewer keeps the policy from iteration %d. %s", self.iteration, error)
 
     def step(self) -> None:
         result = self.env.step(self._policy(self.env.get_observations()))
@@ -38,7 +60,7 @@ class Player:
         """Run the viewer until `stop()`. `started` gets its address, which is also returned."""
         from unilab.viewing.viewer import Viewer
 
-        viewer = Viewer(self.env, self.step, self.reset, host, port)
+        viewer = Viewer(self.env, self.step, self.reset, host, port, self)
         try:
             started(viewer.url)
             while not stop():

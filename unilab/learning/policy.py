@@ -8,6 +8,7 @@ from torch import Tensor
 
 from unilab.config.resolver import env_cfg
 from unilab.config.task_registry import TaskChoice
+from unilab.config.training import AlgoCfg
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
 from unilab.learning.algos.registry import load_actor
@@ -15,7 +16,7 @@ from unilab.learning.networks.builtin import Memory
 from unilab.learning.networks.models import Actor
 from unilab.learning.runs.checkpoint import Checkpoint, RunPath, open_checkpoint
 from unilab.learning.runs.network_code import stored_algo, stored_network
-from unilab.learning.runs.restore import continue_curriculum, misfit, restore_env
+from unilab.learning.runs.restore import continue_curriculum, misfit, require_same_inputs, restore_env
 from unilab.learning.runs.saved_settings import with_changes
 from unilab.learning.runs.task_code import stand_in_for, stored_task
 
@@ -75,8 +76,19 @@ def load_parts(
     algo = stored_algo(checkpoint.config["algo"], stored_network(checkpoint, "actor"))
     env = load_env(checkpoint, task_options, task, cfg)
     continue_curriculum(checkpoint, env)
+    return env, _actor(checkpoint, algo, env)
+
+
+def policy_for(env: TorchEnv, checkpoint: Checkpoint) -> Policy:
+    """Of another checkpoint of the run that `env` was loaded from."""
+    require_same_inputs(checkpoint, env, ["actor"])
+    algo = stored_algo(checkpoint.config["algo"], stored_network(checkpoint, "actor"))
+    return Policy(_actor(checkpoint, algo, env), checkpoint.iteration)
+
+
+def _actor(checkpoint: Checkpoint, algo: AlgoCfg, env: TorchEnv) -> Actor:
     try:
-        return env, load_actor(env.layout, algo, checkpoint.learner["actor_state_dict"], env.device)
+        return load_actor(env.layout, algo, checkpoint.learner["actor_state_dict"], env.device)
     except (RuntimeError, KeyError) as error:
         raise misfit(checkpoint, error) from None
 

@@ -42,6 +42,7 @@ from unilab.viewing.video import Clips, Painter
 log = logging.getLogger(__name__)
 
 _PER_EPISODE = {"episode_return": "episode/return", "episode_length": "episode/length"}
+_USUAL_ITERATIONS = 300
 _PACKAGES = ("torch", "numpy", "mujoco-warp", "warp-lang", "rsl-rl-lib")
 
 
@@ -124,6 +125,8 @@ class Trainer:
         else:
             self.env = TorchEnv(cast(Task, cfg.task), settings)
         env = self._stack.enter_context(self.env)
+        if cfg.iterations is None:
+            cfg.iterations = max(self.iteration, getattr(env.task, "training_iterations", _USUAL_ITERATIONS))
         inferred = inferred_settings(env.task) | (saved.inferred if saved else {})
         algo = self._plan.algo_settings
         resolved = {

@@ -1,6 +1,6 @@
 """Which parts of a model are the base, the driven joints and the feet."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import mujoco
 import numpy as np
@@ -72,6 +72,15 @@ def leg_joints(model: mujoco.MjModel, foot: int) -> list[int]:
     return [int(joint) for joint in np.flatnonzero(np.isin(model.jnt_bodyid, lineage(model, foot)[:-1]))]
 
 
+def walking_joints(model: mujoco.MjModel, feet: Iterable[int]) -> set[int]:
+    """Those that move a foot relative to another, directly or through a linkage. A waist's does not."""
+    legs = [set(leg_joints(model, foot)) for foot in feet]
+    joints = set.union(*legs) - (set.intersection(*legs) if len(legs) > 1 else set())
+    ties = np.flatnonzero((model.eq_type == mujoco.mjtEq.mjEQ_JOINT) & model.eq_active0)
+    groups = [*_loops(model), *({int(model.eq_obj1id[x]), int(model.eq_obj2id[x])} - {-1} for x in ties)]
+    return joints.union(*(group for group in groups if group & joints))
+
+
 def solid_geoms(model: mujoco.MjModel, base: int) -> np.ndarray:
     """The robot's geoms that can collide, by mask or in a <pair>; all of them in a model drawn with none."""
     own = model.body_rootid[model.geom_bodyid] == base
@@ -137,33 +146,48 @@ def soles(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Iterable[
 
 def bottoms(model: mujoco.MjModel, data: mujoco.MjData, geoms: Iterable[int]) -> np.ndarray:
     """The height of each geom's lowest point."""
-    heights = []
-    for geom in geoms:
-        up, size, kind = data.geom_xmat[geom, 6:], model.geom_size[geom], _GEOM(model.geom_type[geom])
-        if kind in (_GEOM.mjGEOM_MESH, _GEOM.mjGEOM_SDF):
-            mesh = model.geom_dataid[geom]
-            depth = -(model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]] @ up).min()
-        else:
-            depth = {
-                _GEOM.mjGEOM_SPHERE: size[0],
-                _GEOM.mjGEOM_CAPSULE: size[0] + size[1] * abs(up[2]),
-                _GEOM.mjGEOM_CYLINDER: size[0] * np.hypot(*up[:2]) + size[1] * abs(up[2]),
-                _GEOM.mjGEOM_ELLIPSOID: np.linalg.norm(size * up),
-                _GEOM.mjGEOM_BOX: size @ np.abs(up),
-            }[kind]
-        heights.append(data.geom_xpos[geom, 2] - depth)
-    return np.array(heights)
+    return np.array([-_furthest(model, data, geom, np.array([0, 0, -1.0])) for geom in geoms])
+
+
+def sole_span(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> tuple[float, float]:
+    """From the heel to the toe, along the world's x."""
+    back, front = (max(_furthest(model, data, x, np.array([way, 0, 0])) for x in geoms) for way in (-1.0, 1.0))
+    return -back, front
+
+
+def _furthest(model: mujoco.MjModel, data: mujoco.MjData, geom: int, direction: np.ndarray) -> float:
+    """How far a geom reaches from the world's origin, along a unit vector."""
+    way, size, kind = (
+        direction @ data.geom_xmat[geom].reshape(3, 3),
+        model.geom_size[geom],
+        _GEOM(model.geom_type[geom]),
+    )
+    if kind in (_GEOM.mjGEOM_MESH, _GEOM.mjGEOM_SDF):
+        mesh = model.geom_dataid[geom]
+        reach = (model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]] @ way).max()
+    else:
+        reach = {
+            _GEOM.mjGEOM_SPHERE: size[0],
+            _GEOM.mjGEOM_CAPSULE: size[0] + size[1] * abs(way[2]),
+            _GEOM.mjGEOM_CYLINDER: size[0] * np.hypot(*way[:2]) + size[1] * abs(way[2]),
+            _GEOM.mjGEOM_ELLIPSOID: np.linalg.norm(size * way),
+            _GEOM.mjGEOM_BOX: size @ np.abs(way),
+        }[kind]
+    return float(data.geom_xpos[geom] @ direction + reach)
 
 
 def looped_joints(model: mujoco.MjModel) -> set[int]:
     """Those in a chain that a <connect> or a <weld> closes."""
+    return set[int]().union(*_loops(model))
+
+
+def _loops(model: mujoco.MjModel) -> Iterator[set[int]]:
     ties = np.isin(model.eq_type, [int(mujoco.mjtEq.mjEQ_CONNECT), int(mujoco.mjtEq.mjEQ_WELD)]) & model.eq_active0
-    bodies: set[int] = set()
     for tie in np.flatnonzero(ties):
         ends = np.array([model.eq_obj1id[tie], model.eq_obj2id[tie]])
         one, other = model.site_bodyid[ends] if model.eq_objtype[tie] == mujoco.mjtObj.mjOBJ_SITE else ends
-        bodies |= set(lineage(model, int(one))) ^ set(lineage(model, int(other)))
-    return set(np.flatnonzero(np.isin(model.jnt_bodyid, list(bodies))).tolist())
+        bodies = set(lineage(model, int(one))) ^ set(lineage(model, int(other)))
+        yield set(np.flatnonzero(np.isin(model.jnt_bodyid, list(bodies))).tolist())
 
 
 def equality_rows(model: mujoco.MjModel, data: mujoco.MjData) -> tuple[np.ndarray, np.ndarray]:

@@ -26,7 +26,7 @@ def read_robot(source: str, floating: bool = False) -> mujoco.MjSpec:
     """As `load_robot`, but a URDF has all its links, motors and mimic joints, and if `floating`, a free joint."""
     path = _find(source)
     if (root := None if path.suffix in _PACKED else parse_urdf(path)) is None:
-        return _read_mjcf(path, source)
+        return _with_hollow_decorations(_read_mjcf(path, source))
     spec = urdf_spec(root, path, complete=True)
     model = editing.compile_with_names(spec)
     for base in anatomy.driven_roots(model) if floating else ():
@@ -70,6 +70,25 @@ def _read_mjcf(path: Path, source: str) -> mujoco.MjSpec:
     except ValueError as error:
         reason = "it is empty" if not path.stat().st_size else " ".join(str(error).split())
         raise ConfigError(f"Cannot read {source} as MJCF: {reason}. Name a whole .xml file, saved as UTF-8.") from None
+
+
+def _with_hollow_decorations(spec: mujoco.MjSpec) -> mujoco.MjSpec:
+    """MuJoCo refuses a mesh with next to no volume, even one that is only there to be seen."""
+    paired = {name for pair in spec.pairs for name in (pair.geomname1, pair.geomname2)}
+    from_geoms = spec.compiler.inertiafromgeom == mujoco.mjtInertiaFromGeom.mjINERTIAFROMGEOM_TRUE
+    physical = {
+        geom.meshname
+        for geom in spec.geoms
+        if geom.contype
+        or geom.conaffinity
+        or geom.name in paired
+        or geom.type != mujoco.mjtGeom.mjGEOM_MESH
+        or ((from_geoms or not geom.parent.explicitinertial) and geom.density and geom.mass != 0)
+    }
+    for mesh in spec.meshes:
+        if (mesh.name or Path(mesh.file).stem) not in physical:
+            mesh.inertia = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
+    return spec
 
 
 def _menagerie_path(name: str) -> Path:

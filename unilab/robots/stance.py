@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -12,6 +13,9 @@ from unilab.robots import anatomy
 
 _KEY_NAMES = ("home", "stand", "standing", "default", "init")
 _MAX_GAP = 0.005  # m or rad, in a closed chain
+# From hip to foot, as shares of a leg's length: what counts as straight or folded, and what such a leg is bent to.
+_STRAIGHT, _FOLDED, _BIPED_SPAN, _USUAL_SPAN = 0.96, 0.4, 0.94, 0.75
+_OFF_CENTRE = 0.05  # of a sole's length
 
 
 def standing_key(model: mujoco.MjModel) -> int | None:
@@ -52,40 +56,44 @@ def bring_into_range(model: mujoco.MjModel, data: mujoco.MjData, joints: Sequenc
     return bool(outside.any())
 
 
-def bend_legs(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int]) -> None:
-    """From the pose in which the model was drawn, move to one that can walk: in range, bent, and feet underneath."""
-    geoms = anatomy.solid_geoms(model, base)
-    tips = [_tip(model, data, foot, anatomy.link_geoms(model, geoms, foot)) for foot in feet]
+def bend_legs(
+    model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int], only_if_straight: bool = False
+) -> bool:
+    """Move to a pose that can walk: in range, neither straight nor folded, and with the feet underneath.
 
-    def tip_positions() -> np.ndarray:
-        return np.array(
-            [data.xpos[foot] + data.xmat[foot].reshape(3, 3) @ tip for foot, tip in zip(feet, tips, strict=True)]
-        )
-
-    drawn, turned = tip_positions(), data.xmat[feet].copy()
-    legs = [anatomy.leg_joints(model, foot) for foot in feet]
-    targets = np.array([_foot_target(data.xanchor[leg], tip, len(feet)) for leg, tip in zip(legs, drawn, strict=True)])
-    was_outside = bring_into_range(model, data, list(anatomy.actuators_by_joint(model, base)))
-    sprawled = (drawn[:, 2] > targets[:, 2]).all()
+    `only_if_straight` is for a pose that the model's author chose. Returns whether the legs were moved.
+    """
+    legs = _Legs(model, data, base, feet)
+    drawn, shapes = (
+        legs.tips(),
+        [_side_view(data, joints, tip) for joints, tip in zip(legs.joints, legs.tips(), strict=True)],
+    )
+    targets = np.array([_foot_target(*x, len(feet), only_if_straight) for x in zip(shapes, drawn, strict=True)])
+    was_outside = not only_if_straight and bring_into_range(model, data, list(anatomy.actuators_by_joint(model, base)))
+    sprawled = all(shape.is_sprawled for shape in shapes)
     if np.allclose(targets, drawn) or (sprawled and was_outside):
-        return  # the author's pose, or the author's ranges, already bend the legs
+        return False  # the author's pose, or the author's ranges, already bend the legs
+    for joints, shape, tip in zip(legs.joints, shapes, drawn, strict=True):
+        if sprawled:  # start each knee bent downwards
+            lift = np.cross(data.xaxis[joints[-1]], tip - data.xanchor[joints[-1]])[2]
+            data.qpos[model.jnt_qposadr[joints[-1]]] -= 0.8 * np.sign(lift) * (joints[-1] in legs.driven)
+        else:
+            _nudge_knee(model, data, [x for x in joints if x in legs.driven], tip, shape, len(feet))
+    legs.reach_for(lambda: targets)
+    return True
 
-    reach = np.linalg.norm(drawn - data.xpos[base], axis=1).max()
-    flat_feet = len(feet) <= 2 and min(map(len, legs)) > 3  # a biped with ankles keeps its soles level
 
-    def miss() -> np.ndarray:
-        return np.r_[
-            ((tip_positions() - targets) / reach).ravel(), flat_feet * 0.3 * (data.xmat[feet] - turned).ravel()
-        ]
-
-    driven = [joint for joint in anatomy.actuators_by_joint(model, base) if any(joint in leg for leg in legs)]
-    if sprawled:
-        for leg, tip in zip(legs, drawn, strict=True):  # start each knee bent downwards
-            lift = np.cross(data.xaxis[leg[-1]], tip - data.xanchor[leg[-1]])[2]
-            data.qpos[model.jnt_qposadr[leg[-1]]] -= 0.8 * np.sign(lift) * (leg[-1] in driven)
-    else:
-        _nudge_knees(model, data, legs, driven)
-    _solve(model, data, np.union1d(model.jnt_dofadr[driven], _loose_loop_dofs(model, data, base)), miss)
+def balance(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int]) -> bool:
+    """Move a biped's feet forward or back, until the middle of its soles is under its centre of mass, if it is not."""
+    legs = _Legs(model, data, base, feet)
+    if not legs.has_ankles:
+        return False
+    back, front = anatomy.sole_span(model, data, np.concatenate(anatomy.soles(model, data, base, feet)))
+    if abs(data.subtree_com[base, 0] - (back + front) / 2) < _OFF_CENTRE * (front - back):
+        return False
+    start = legs.tips() - [(back + front) / 2, 0, 0]
+    legs.reach_for(lambda: start + data.subtree_com[base] * [1, 0, 0])
+    return True
 
 
 def close_loops(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> None:
@@ -112,29 +120,82 @@ def _tip(model: mujoco.MjModel, data: mujoco.MjData, foot: int, geoms: np.ndarra
     return far
 
 
-def _foot_target(anchors: np.ndarray, tip: np.ndarray, num_feet: int) -> np.ndarray:
-    hip = anchors[0]
-    span = tip - hip
-    if -span[2] < 0.4 * np.linalg.norm(span):  # legs drawn out to the side
-        return np.asarray(hip + np.r_[0.7 * span[:2], -0.5 * np.linalg.norm(span)])
-    # The leg in side view, from the last of the joints that make up the hip.
-    leg = anchors[np.flatnonzero(anchors[:, 2] > hip[2] + 0.05 * span[2])[-1] :, ::2]
-    if tip[2] < anchors[-1, 2] + 0.25 * span[2]:  # the last link is a shank, and not a foot that points ahead
-        leg = np.r_[leg, [tip[::2]]]
-    if np.linalg.norm(leg[-1] - leg[0]) > 0.95 * np.linalg.norm(np.diff(leg, axis=0), axis=1).sum():  # it is straight
-        return np.asarray(tip - [0, 0, span[2] * (0.05 if num_feet <= 2 else 0.25)])
+class _Legs:
+    """Inverse kinematics for all of a robot's legs at once. A biped with ankles keeps its soles as they are turned."""
+
+    def __init__(self, model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int]) -> None:
+        self._model, self._data, self._base, self._feet = model, data, base, list(feet)
+        mujoco.mj_fwdPosition(model, data)
+        geoms, own = anatomy.solid_geoms(model, base), anatomy.walking_joints(model, feet)
+        self._tips = np.array([_tip(model, data, foot, anatomy.link_geoms(model, geoms, foot)) for foot in feet])
+        self._turned = data.xmat[self._feet].copy()
+        self._reach = np.linalg.norm(self.tips() - data.xpos[base], axis=1).max()
+        self.joints = [[x for x in anatomy.leg_joints(model, foot) if x in own] for foot in feet]
+        self.driven = [x for x in anatomy.actuators_by_joint(model, base) if any(x in leg for leg in self.joints)]
+        self.has_ankles = len(feet) == 2 and min(map(len, self.joints)) > 3
+
+    def tips(self) -> np.ndarray:
+        turned = self._data.xmat[self._feet].reshape(-1, 3, 3)
+        return np.asarray(self._data.xpos[self._feet] + np.einsum("fij,fj->fi", turned, self._tips))
+
+    def reach_for(self, targets: Callable[[], np.ndarray]) -> None:
+        model, data = self._model, self._data
+
+        def miss() -> np.ndarray:
+            tilt = self.has_ankles * 0.3 * (data.xmat[self._feet] - self._turned)
+            return np.r_[((self.tips() - targets()) / self._reach).ravel(), tilt.ravel()]
+
+        _solve(model, data, np.union1d(model.jnt_dofadr[self.driven], _loose_loop_dofs(model, data, self._base)), miss)
+
+
+class _LegShape(NamedTuple):
+    hip: np.ndarray
+    length: float
+    """If it were straight."""
+    span: float
+    """From the hip to its far end."""
+    is_sprawled: bool
+    """It is drawn out to the side."""
+
+
+def _side_view(data: mujoco.MjData, joints: list[int], tip: np.ndarray) -> _LegShape:
+    """From the hip's last joint down, which is the first that swings the leg forward."""
+    anchors, out = data.xanchor[joints], tip - data.xanchor[joints[0]]
+    pitching = np.flatnonzero(np.abs(data.xaxis[joints, 1]) > 0.7)
+    if len(pitching) < 2 and -out[2] < 0.4 * (span := float(np.linalg.norm(out))):
+        return _LegShape(anchors[0].copy(), span, span, is_sprawled=True)
+    line = anchors[pitching] if len(pitching) else anchors[:1]
+    if len(line) < 3 or tip[2] < line[-1, 2] + 0.25 * out[2]:  # the last link is a shank, and not a foot
+        line = np.r_[line, [tip]]
+    length = np.linalg.norm(np.diff(line[:, ::2], axis=0), axis=1).sum()
+    return _LegShape(line[0].copy(), float(length), float(np.linalg.norm((line[-1] - line[0])[::2])), False)
+
+
+def _foot_target(leg: _LegShape, tip: np.ndarray, num_feet: int, only_if_straight: bool) -> np.ndarray:
+    wanted = (_BIPED_SPAN if num_feet <= 2 else _USUAL_SPAN) * leg.length
+    if leg.is_sprawled:
+        out = np.r_[0.7 * (tip - leg.hip)[:2], -0.5 * leg.length]
+        return tip if only_if_straight else np.asarray(leg.hip + out)
+    if leg.span > _STRAIGHT * leg.length:
+        return np.asarray(tip + np.array([0, 0, leg.span - wanted]))
+    if leg.hip[2] - tip[2] < _FOLDED * leg.length and not only_if_straight:
+        return np.array([leg.hip[0], tip[1], leg.hip[2] - wanted])
     return tip
 
 
-def _nudge_knees(model: mujoco.MjModel, data: mujoco.MjData, legs: list[list[int]], driven: list[int]) -> None:
-    """A straight leg could bend either way. Start it the way that its range suggests, or else as usual for its kind."""
-    for leg in legs:
-        hinges = [joint for joint in leg if joint in driven and abs(data.xaxis[joint, 1]) > 0.7]
-        if len(hinges) > 1:
-            knee = hinges[1]
-            lean = model.jnt_range[knee].mean() - data.qpos[model.jnt_qposadr[knee]] if model.jnt_limited[knee] else 0
-            usual = np.sign(data.xaxis[knee, 1]) * (1 if len(legs) <= 2 else -1)
-            data.qpos[model.jnt_qposadr[knee]] += 0.4 * (np.sign(lean) if abs(lean) > 0.1 else usual)
+def _nudge_knee(
+    model: mujoco.MjModel, data: mujoco.MjData, driven: list[int], tip: np.ndarray, leg: _LegShape, num_feet: int
+) -> None:
+    """A straight leg could bend either way. Start it as its range suggests, or its shape, or else as is usual."""
+    hinges = [joint for joint in driven if abs(data.xaxis[joint, 1]) > 0.7]
+    if len(hinges) < 2 or leg.span < _STRAIGHT * leg.length:
+        return
+    knee, address = hinges[1], model.jnt_qposadr[hinges[1]]
+    lean = model.jnt_range[knee].mean() - data.qpos[address] if model.jnt_limited[knee] else 0
+    thigh, shank = data.xanchor[knee] - leg.hip, (data.xanchor[hinges[2]] if hinges[2:] else tip) - data.xanchor[knee]
+    bend = np.cross(thigh, shank) @ data.xaxis[knee] / max(np.linalg.norm(thigh) * np.linalg.norm(shank), 1e-12)
+    usual = data.xaxis[knee, 1] * (1 if num_feet <= 2 else -1)
+    data.qpos[address] += 0.4 * np.sign(next((x for x in (lean, bend) if abs(x) > 0.1), usual))
 
 
 def _loose_loop_dofs(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> np.ndarray:

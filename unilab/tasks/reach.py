@@ -10,6 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from unilab.config.env import Positive, Substeps
+from unilab.env.markers import Arrow, Sphere
 from unilab.env.scene import compile_model
 from unilab.env.sim import Sim
 from unilab.env.task import Task
@@ -139,6 +140,9 @@ class Reach(Task):
         self.arm.reset(mask, noise=0.05)
         target = self._points[sim.randint(0, len(self._points), sim.num_envs)]
         sim.write("mocap_pos", torch.cat([sim.mocap_pos[:, :-1], target[:, None]], dim=1), mask)
+
+    def markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
+        return {"to target": Arrow(self._ik.end_effector.position, self._to_target(sim), self.tolerance / 5)}
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
         joints = {"joints": self.joints.names}

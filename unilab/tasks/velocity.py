@@ -2,7 +2,8 @@
 
 import logging
 import math
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import mujoco
 import numpy as np
@@ -11,12 +12,17 @@ from pydantic import Field
 from torch import Tensor
 
 from unilab.config.env import Positive, Range
+from unilab.env.markers import Arrow, Sphere
 from unilab.env.sim import Sim
+from unilab.env.symmetry import Symmetry
 from unilab.robots import Actions, Contacts, JointAction, Robot
 from unilab.robots.anatomy import equality_rows
-from unilab.tasks.ground import FLOOR
-from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask
+from unilab.robots.mirror import NotSymmetricError
+from unilab.tasks.ground import FLOOR, bounds
+from unilab.tasks.legged.commands import STOP_BELOW, STOPPING_SECONDS, Joystick
+from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask, standing
 from unilab.tasks.legged.sensors import IMU
+from unilab.tasks.legged.symmetry import walking_symmetry
 from unilab.tasks.parts import Curriculum, HeightMap, push
 
 log = logging.getLogger(__name__)
@@ -25,6 +31,7 @@ MAX_ACTION = 6.0
 MAX_TILT = 1.0  # rad from upright
 NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0, "height_scan": 0.01}  # either way
 _SCAN_FORMULA = "the frame's z - the ground's z - offset, at points (x, y) that turn with the frame's heading alone"
+_STEP_METHODS = ("act", "control", "measure", "terminations", "rewards", "advance", "observe")
 _Seconds = Annotated[float, Field(ge=1e-3)]
 _Amount = Annotated[float, Field(ge=0, le=100)]
 
@@ -33,7 +40,7 @@ class Velocity(LeggedTask):
     """Actions are joint targets around the standing pose. `LeggedTask` has the settings for the robot itself.
 
     A clock tells each foot when to swing, in two alternating groups: a walk on two legs, a trot on four, and a tripod
-    gait on six.
+    gait on six. Told to stand, the clock fades out.
 
     Attributes:
         command: (num_envs, 3): forward and sideways speed in the base's frame, in m/s, and yaw rate, in rad/s.
@@ -42,10 +49,15 @@ class Velocity(LeggedTask):
         contacts: The `Contacts` of the feet, in the order of `feet`.
     """
 
-    forward_speed: Range = (-1.0, 1.0)
-    sideways_speed: Range = (-0.5, 0.5)
+    forward_speed: Range | None = None
+    """By default up to 1 m/s either way, and less for a small robot."""
+    sideways_speed: Range | None = None
     yaw_rate: Range = (-1.0, 1.0)
     command_seconds: Positive = 10.0
+    can_stand: bool = True
+    """A command of zero means to stand still, rather than to step in place."""
+    speed_tolerance: Annotated[float, Field(ge=1e-4, le=100)] | None = None
+    """The error in velocity, in m/s, at which `track_velocity` falls to 37%."""
     gait_seconds: _Seconds | None = None
     """One stride. By default it grows with the root of the robot's height, as a pendulum's swing does."""
     swing_height: Annotated[float, Field(ge=1e-6, le=100)] | None = None
@@ -56,6 +68,9 @@ class Velocity(LeggedTask):
     push_seconds: Positive = 8.0
     height_scan: bool | Literal["critic"] = False
     """Observe the ground's height on a grid around the base. With "critic", the policy stays blind."""
+
+    command_names: ClassVar = ("forward, m/s", "left, m/s", "turn, rad/s")
+    """The labels of the viewer's sliders."""
 
     reward_weights: dict[str, float] = {
         "alive": 1.5,
@@ -75,19 +90,25 @@ class Velocity(LeggedTask):
 
     def build(self) -> mujoco.MjSpec:
         spec = super().build()
-        assert self.height is not None
+        assert self.height and self.feet
+        top_speed = min(1.0, math.ceil((2.0 if len(self.feet) <= 2 else 3.5) * self.height * 20) / 20)
+        self.forward_speed = self.forward_speed or (-top_speed, top_speed)
+        self.sideways_speed = self.sideways_speed or (-top_speed / 2, top_speed / 2)
+        self.speed_tolerance = self.speed_tolerance or round(0.4 * top_speed, 3)
         self.gait_seconds = self.gait_seconds or round(2.6 * math.sqrt(self.height / 9.81), 2)
         self.swing_height = self.swing_height or round(0.11 * math.sqrt(self.height), 3)
         return spec
 
     def setup(self, sim: Sim) -> None:
         assert self.joints and self.feet and self.height and self.gait_seconds and self.swing_height
-        assert isinstance(self.action_scale, dict)
-        model, stand = sim.model, mujoco.MjData(sim.model)
-        mujoco.mj_resetDataKeyframe(model, stand, model.key(STAND).id)
-        mujoco.mj_forward(model, stand)
+        assert (
+            isinstance(self.action_scale, dict) and self.speed_tolerance and self.forward_speed and self.sideways_speed
+        )
+        model, stand = sim.model, standing(sim.model)
         gait = f"gait_seconds {self.gait_seconds}, swing_height {self.swing_height} m"
-        log.info("The policy acts at %.4g Hz, with %s.", 1 / sim.dt, gait)
+        log.info("The policy acts at %.4g Hz, with %s and forward_speed %s.", 1 / sim.dt, gait, self.forward_speed)
+        self.training_iterations = 400 if len(self.feet) > 2 else 1300  # to balance takes longer to learn
+        self._sharpness = 1 / self.speed_tolerance
         self.root = model.joint(model.body(self.base).jntadr[0]).name
         self.tall, self.stride, self.lift = self.height, self.gait_seconds, self.swing_height
         self.usual_torque = float(model.body(self.base).subtreemass[0]) * 9.81 * self.height
@@ -134,6 +155,9 @@ class Velocity(LeggedTask):
         grid = np.meshgrid(np.linspace(-0.9, 0.9, 7), np.linspace(-0.6, 0.6, 5))
         self.scan_points = sim.tensor(np.stack(grid, axis=-1).reshape(-1, 2) * math.sqrt(self.height))
 
+        own = model.body_rootid[model.geom_bodyid] == model.body(self.base).id
+        self._headroom = float(bounds(model, stand, np.flatnonzero(own))[1][:, 2].max()) - 0.8 * self.height
+
         self.ground = HeightMap(sim, self.void_depth)
         x, y, z = stand.joint(self.root).qpos[:3]
         radius = float(self.footprint.norm(dim=1).max()) + 0.2 * self.height
@@ -142,15 +166,20 @@ class Velocity(LeggedTask):
         self.curriculum = Curriculum(self.terrain, sim, self.root) if self.terrain else None
         self.command_ranges = sim.tensor([self.forward_speed, self.sideways_speed, self.yaw_rate])
         self.command_low, self.command_high = self.command_ranges.T
-        self.command = sim.buffer("command", 3)
+        self._joystick = Joystick(sim, self.command_ranges, self.command_seconds, 0.5 if self.can_stand else None)
+        self.command, self._rest = self._joystick.command, self._joystick.rest
         self.error = sim.buffer("error", 2)  # of the planar velocity, and of the yaw rate
         self.episode_error = sim.buffer("episode_error")
         self.base_height = sim.buffer("base_height")
-        self._zero = sim.tensor(0.0)
+        self._zero, self._mid_stance = sim.tensor(0.0), sim.tensor(-2 / math.pi)
         widths = {"joint_positions": len(joints), "joint_velocities": len(joints), "height_scan": len(self.scan_points)}
         self._hidden = ["height_scan"] if self.height_scan in (False, "critic") else []  # from the policy
         self._noise_widths = {x: widths.get(x, 3) for x in NOISE if x not in self._hidden}
         self._noise = sim.tensor(np.concatenate([np.full(n, NOISE[x]) for x, n in self._noise_widths.items()]))
+
+    def steer(self, command: Tensor | Sequence[float] | None) -> None:
+        """Hold a command, of shape (3,) or (num_envs, 3), through resets. With None, commands are random again."""
+        self._joystick.steer(command)
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
         return self._actions(action)
@@ -166,6 +195,8 @@ class Velocity(LeggedTask):
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         swing = (self._clock(sim) + self.foot_phase).sin()  # positive while a foot should be in the air
+        if self._rest is not None:
+            swing = swing.lerp(self._mid_stance, self._rest)
         contact, per_foot, per_joint = self._contacts.touching, 1 / swing.shape[1], 1 / self.num_actions
         off_arc = swing.sub(self._foot_heights(), alpha=1 / self.lift).clamp(-0.7, 1.2) * (swing > 0)
         sag = self.base_height - self.tall
@@ -173,7 +204,7 @@ class Velocity(LeggedTask):
             sag = sag.clamp(max=self.tall)
         return {
             "alive": torch.ones_like(self.base_height),
-            "track_velocity": (-2.5 * self.error[:, 0]).exp(),
+            "track_velocity": (-self._sharpness * self.error[:, 0]).exp(),
             "track_yaw": (-1.5 * self.error[:, 1]).exp(),
             "gait": torch.where(contact, -swing, swing).mean(dim=1),
             "foot_lift": self._penalty(off_arc, per_foot),
@@ -193,16 +224,15 @@ class Velocity(LeggedTask):
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
         running = ~(terminated | truncated)
-        self._draw_command(
-            sim, running & (sim.episode_step % max(1, round(min(self.command_seconds / sim.dt, 2**60))) == 0)
-        )
+        self._joystick.advance(sim, running)
         push(sim, self.root, self.push_speed, self.push_seconds)
         if self.curriculum:
             self.curriculum.keep_on_tile(sim, running)
             self.curriculum.update(sim, truncated & (self.episode_error < 0.35 * sim.episode_step), terminated)
 
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
-        clock, base = self._clock(sim), sim.sensor("position")
+        phase, base = self._clock(sim), sim.sensor("position")
+        clock = torch.cat([phase.sin(), phase.cos()], dim=1)
         sensed = {  # what a real robot has
             "gyro": sim.sensor("gyro"),
             "up": sim.sensor("up"),
@@ -210,7 +240,7 @@ class Velocity(LeggedTask):
             "joint_velocities": sim.qvel.index_select(1, self.speeds),
             "last_action": sim.action.clamp(-MAX_ACTION, MAX_ACTION),
             "command": self.command,
-            "clock": torch.cat([clock.sin(), clock.cos()], dim=1),
+            "clock": clock if self._rest is None else clock.addcmul_(clock, self._rest, value=-1),
         }
         if self.height_scan:
             points = base[:, None, :2] + _turned(self.scan_points, sim.sensor("forward"))
@@ -225,7 +255,7 @@ class Velocity(LeggedTask):
         return {"policy": policy | self._with_noise(sim, sensed), "critic": sensed | privileged}
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
-        self._draw_command(sim, mask)
+        self._joystick.reset(sim, mask)
         noise = sim.uniform(self._start_low, self._start_high, (sim.num_envs, self.num_actions))
         sim.write("qpos", self.stand_qpos.expand(sim.num_envs, -1).index_add(1, self.positions, noise), mask)
         if sim.model.na:  # servos with a lag
@@ -244,6 +274,40 @@ class Velocity(LeggedTask):
             z = z + self.ground.level
         quat = torch.addcmul(cos * self._facing_ahead, sin, self._facing_back)
         sim.write("qpos", torch.cat([xy, z, quat], dim=1), mask, joint=self.root)
+
+    def before_evaluation(self, sim: Sim) -> None:
+        self._joystick.leave_out_stops()  # standing still would be an easy way to a low error
+
+    def symmetry(self, sim: Sim) -> Symmetry | None:
+        assert isinstance(self.action_scale, dict) and self.joints
+        own = [x for x in _STEP_METHODS if getattr(type(self), x, None) is not getattr(Velocity, x, None)]
+        if own and type(self).symmetry is Velocity.symmetry:
+            log.info("Symmetry is not used, since %s() might break it. To use it, define symmetry().", own[0])
+            return None
+        scales, groups = {joint: self.action_scale[joint] for joint in self.joints}, self.foot_phase.cpu().numpy()
+        try:
+            return walking_symmetry(sim.model, standing(sim.model), scales, groups, self.scan_points.cpu().numpy())
+        except NotSymmetricError as difference:
+            log.info("The robot is not left-right symmetric: %s.", difference)
+            return None
+
+    def markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
+        """An arrow is one standing height long at 1 m/s."""
+        base, heading = sim.sensor("position"), sim.sensor("forward")
+        above = torch.cat([base[:, :2], base[:, 2:] + self._headroom], dim=1)
+
+        def arrow(velocity: Tensor, color: tuple[float, float, float]) -> Arrow:
+            vector = torch.nn.functional.pad(_turned(velocity[:, None, :2], heading)[:, 0], (0, 1))
+            return Arrow(above, self.tall * vector, 0.025 * self.tall, color)
+
+        markers: dict[str, Arrow | Sphere] = {
+            "commanded velocity": arrow(self.command, (0.1, 0.8, 0.2)),
+            "true velocity": arrow(sim.sensor("velocity"), (0.1, 0.4, 1.0)),
+        }
+        if self.height_scan:
+            points = base[:, None, :2] + _turned(self.scan_points, heading)
+            markers["height scan"] = Sphere(torch.cat([points, self.ground(points)[..., None]], 2), 0.04 * self.tall)
+        return markers
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
         model, joints = sim.model, self.joints
@@ -266,13 +330,18 @@ class Velocity(LeggedTask):
             "clock": {"units": "1", "formula": "sin and cos of 2 pi * episode time / period", "period": self.stride},
             "height_scan": {"frame": imu, "units": "m", "formula": _SCAN_FORMULA, **scan},
         }
-        standing = {model.joint(j).name: part.tolist() for j, part in enumerate(np.split(stand, model.jnt_qposadr[1:]))}
-        standing[self.root][:2] = self._start_position[:2].tolist()
+        if self.can_stand:
+            fading = "times 1 - rest. At each step rest grows by dt / stopping_seconds, up to 1, while the command's "
+            fading += "norm is under stop_below; otherwise, and at the start, it is 0"
+            terms["clock"] |= {"stop_below": STOP_BELOW, "stopping_seconds": STOPPING_SECONDS}
+            terms["clock"]["formula"] = f"{terms['clock']['formula']}, {fading}"
+        qpos = {model.joint(j).name: part.tolist() for j, part in enumerate(np.split(stand, model.jnt_qposadr[1:]))}
+        qpos[self.root][:2] = self._start_position[:2].tolist()
         fall = {"max_tilt": MAX_TILT, "min_height": MIN_HEIGHT * self.tall}
         return {
             "observations": terms,
             "root_joint": self.root,
-            "standing_qpos": standing,
+            "standing_qpos": qpos,
             "has_own_ground": not self.terrain and mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_GEOM, FLOOR) < 0,
             "fall": fall if type(self).terminations is Velocity.terminations else None,
         }
@@ -289,10 +358,6 @@ class Velocity(LeggedTask):
         values = torch.cat([sensed[name] for name in self._noise_widths], dim=1)
         values.addcmul_(sim.uniform(-self.noise, self.noise, values.shape), self._noise)
         return dict(zip(self._noise_widths, values.split(list(self._noise_widths.values()), dim=1), strict=True))
-
-    def _draw_command(self, sim: Sim, mask: Tensor) -> None:
-        drawn = sim.uniform(self.command_low, self.command_high, self.command.shape)
-        torch.where(mask[:, None], drawn, self.command, out=self.command)
 
     def _clock(self, sim: Sim) -> Tensor:
         return sim.episode_step[:, None] * (2 * math.pi * sim.dt / self.stride)
@@ -317,7 +382,7 @@ def _alternate(feet: np.ndarray) -> np.ndarray:
 
 
 def _turned(points: Tensor, heading: Tensor) -> Tensor:
-    """`points`, (n, 2), turned about the vertical to each env's `heading` vector: (num_envs, n, 2)."""
+    """`points`, (n, 2) or (num_envs, n, 2), turned about z to each env's `heading` vector: (num_envs, n, 2)."""
     cos, sin = torch.nn.functional.normalize(heading[:, :2], dim=1).split(1, dim=1)
-    x, y = points.unbind(dim=1)
+    x, y = points.unbind(dim=-1)
     return torch.stack([cos * x - sin * y, sin * x + cos * y], dim=2)

@@ -12,6 +12,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
+from unilab.viewing.markers import Shapes, shapes_of
 from unilab.viewing.pose import roaming_body, strike_pose, viewing_distance
 
 
@@ -19,6 +20,8 @@ def paint(folder: Path) -> None:
     import av
 
     job, poses = json.loads((folder / "job.json").read_bytes()), dict(np.load(folder / "poses.npz"))
+    with np.load(folder / "markers.npz") as saved:
+        markers = np.split(saved["rows"], np.cumsum(saved["counts"])[:-1])
     model = mujoco.MjModel.from_binary_path(str(folder / "model.mjb"))
     model.vis.global_.offwidth, model.vis.global_.offheight = job["width"], job["height"]
     model.vis.quality.shadowsize = min(model.vis.quality.shadowsize, 2048)  # larger is slow without a GPU
@@ -32,8 +35,23 @@ def paint(folder: Path) -> None:
             strike_pose(model, data, {name: values[frame] for name, values in poses.items()})
             camera = _default_camera(model, data) if camera is None else camera
             renderer.update_scene(data, camera)
+            _add_markers(renderer.scene, shapes_of(markers[frame]))
             file.mux(stream.encode(av.VideoFrame.from_ndarray(renderer.render(), format="rgb24")))
         file.mux(stream.encode())
+
+
+def _add_markers(scene: mujoco.MjvScene, shapes: Shapes) -> None:
+    for is_arrow, start, end, radius, color in zip(*shapes, strict=True):
+        if scene.ngeom == scene.maxgeom:
+            return
+        geom, kind = scene.geoms[scene.ngeom], mujoco.mjtGeom.mjGEOM_ARROW if is_arrow else mujoco.mjtGeom.mjGEOM_SPHERE
+        mujoco.mjv_initGeom(
+            geom, kind, np.full(3, radius, float), start.astype(float), np.eye(3).ravel(), np.r_[color, 1]
+        )
+        if is_arrow:  # MuJoCo draws one over half of this span
+            mujoco.mjv_connector(geom, kind, radius, start.astype(float), (2 * end - start).astype(float))
+        geom.category, geom.emission = mujoco.mjtCatBit.mjCAT_DECOR, 0.4
+        scene.ngeom += 1
 
 
 def _default_camera(model: mujoco.MjModel, data: mujoco.MjData) -> int | mujoco.MjvCamera:

@@ -18,6 +18,7 @@ from unilab.env.scene import model_bytes
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import UnilabError
 from unilab.viewing.gl import choose_gl
+from unilab.viewing.markers import take_markers
 from unilab.viewing.pose import take_pose
 
 _MAX_RATE = 60  # frames a second; a faster env has steps left out
@@ -30,14 +31,23 @@ class Painter:
         self._job = {"width": width, "height": height, "camera": camera}
         self._gl = choose_gl()
 
-    def paint(self, model: mujoco.MjModel, poses: Sequence[Mapping[str, Any]], rate: float, path: Path) -> None:
-        """Each pose holds tensors or arrays, as `take_pose` gives them."""
+    def paint(
+        self,
+        model: mujoco.MjModel,
+        poses: Sequence[Mapping[str, Any]],
+        rate: float,
+        path: Path,
+        markers: Sequence[Tensor] = (),
+    ) -> None:
+        """Each pose holds tensors or arrays, as `take_pose` gives them. `markers` has each frame's, or is empty."""
+        markers = markers or [torch.zeros(0, 11)] * len(poses)
         arrays = {name: torch.stack([torch.as_tensor(x[name]) for x in poses]).cpu().numpy() for name in poses[0]}
         try:
             with tempfile.TemporaryDirectory() as name, replacing(path) as partial:
                 folder = Path(name)
                 (folder / "model.mjb").write_bytes(model_bytes(model))
                 np.savez(folder / "poses.npz", allow_pickle=False, **arrays)
+                np.savez(folder / "markers.npz", rows=torch.cat([*markers]).cpu().numpy(), counts=[*map(len, markers)])
                 (folder / "job.json").write_text(json.dumps(self._job | {"rate": rate, "out": str(partial.resolve())}))
                 run_module("unilab.viewing.paint", name, MUJOCO_GL=self._gl)
         except OSError as error:
@@ -54,6 +64,7 @@ class Clips:
         self.frames = max(1, round(seconds * self.rate))
         self._path: Path | None = None
         self._poses: list[dict[str, Tensor]] = []
+        self._markers: list[Tensor] = []
         self._steps = 0
 
     @property
@@ -63,16 +74,21 @@ class Clips:
     def start(self, path: Path) -> None:
         """Begin with the present state, unless the last clip is still under way."""
         if self._path is None:
-            self._path, self._poses, self._steps = path, [take_pose(self._env, 0)], 0
+            self._path, self._steps = path, 0
+            self._take_frame()
 
     def after_step(self) -> None:
         self._steps += 1
         if self.recording and self._steps % self._stride == 0:
-            self._poses.append(take_pose(self._env, 0))
+            self._take_frame()
+
+    def _take_frame(self) -> None:
+        self._poses.append(take_pose(self._env, 0))
+        self._markers.append(take_markers(self._env, 0))
 
     def write(self, folder: Path, only_if_full: bool = False) -> None:
         """A relative path that `start` was given is taken from `folder`."""
         if self._path and not (only_if_full and self.recording):
             (folder / self._path).parent.mkdir(exist_ok=True)
-            self._painter.paint(self._env.sim.model, self._poses, self.rate, folder / self._path)
-            self._path, self._poses = None, []
+            self._painter.paint(self._env.sim.model, self._poses, self.rate, folder / self._path, self._markers)
+            self._path, self._poses, self._markers = None, [], []

@@ -37,6 +37,7 @@ class Segments:
         head_start: The steps that are taken off this episode's time limit.
         strict: A bad action reaches the backend untouched, for it to raise.
         applied_weights: The task's `reward_weights`, as they were when they were last taken in.
+        reward_terms: The last step's, weighted, if `score` ran eagerly.
         results: What `step` returns besides observations, by name.
     """
 
@@ -50,6 +51,7 @@ class Segments:
         self.step_means = RunningMeans(store, "env/step_means")
         self.episode_means = RunningMeans(store, "env/episode_means")
         self.results: dict[str, Tensor] = {}
+        self.reward_terms: dict[str, Tensor] = {}
         self.applied_weights = dict(task.reward_weights)
 
         self.action = store.allocate("env/action", Lifetime.ENV, (task.num_actions,))
@@ -120,7 +122,7 @@ class Segments:
         # A term may be a buffer or a view that a later method changes, so each is copied as soon as it is returned.
         reasons = self._terms("terminations")
         endings = torch.stack([diverged, latch.faulty, *reasons.values()])
-        reward, rewards = self._reward(diverged)
+        reward, self.reward_terms = self._reward(diverged)
         metrics = self._terms("metrics")
         results = self.results or self._allocate_results(metrics)
         check_same_names(metrics, self._metric_names, "metrics")
@@ -152,7 +154,8 @@ class Segments:
         outcomes = {name: x for name, x in figures.items() if x.dtype == torch.bool}
         outcomes |= {f"termination/{name}": x.bool() & sound for name, x in zip(reasons, endings[2:], strict=True)}
         self.episode_means.add(episode | {"termination/time_limit": truncated} | outcomes, ended)
-        self.step_means.add(rewards | {name: x for name, x in figures.items() if name not in outcomes}, sound)
+        per_step = {name: x for name, x in figures.items() if name not in outcomes}
+        self.step_means.add(self.reward_terms | per_step, sound)
 
     def _surely_in_range(self) -> bool:
         """On the host, a test of the whole batch is several times faster than one for each env."""

@@ -1,6 +1,7 @@
 """Proximal policy optimisation, feed-forward or recurrent."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,9 @@ from torch.distributions import Normal, kl_divergence
 from unilab.config.training import PpoCfg
 from unilab.env.torch_env import TorchEnv
 from unilab.learning.algos.on_policy import OnPolicy
+from unilab.learning.algos.symmetry import make_symmetric
 from unilab.learning.networks.models import log_probability
+from unilab.learning.networks.transfer import Inputs, Weights
 from unilab.learning.ranks import Ranks
 
 _RATE_FACTOR, _MIN_RATE, _MAX_RATE = 1.5, 1e-5, 1e-2
@@ -25,6 +28,7 @@ class Ppo(OnPolicy):
         self.actions, self.mean_actions = record(env.num_actions), record(env.num_actions)
         self.values, self.rewards, self.returns = record(), record(), record()
         self._old_log_std = torch.zeros(env.num_actions, device=env.device)
+        self._symmetric = make_symmetric(env, self._models) if cfg.symmetry else None
         self._capture()
 
     def _record_choice(self, mean: Tensor) -> None:
@@ -84,4 +88,26 @@ class Ppo(OnPolicy):
             rate, kl = self.optimizer.learning_rate, self.optimizer.extra[0]
             raised = torch.where((kl > 0) & (kl < desired / 2), (rate * _RATE_FACTOR).clamp_(max=_MAX_RATE), rate)
             torch.where(kl > 2 * desired, (rate / _RATE_FACTOR).clamp_(min=_MIN_RATE), raised, out=rate)
+        if self._symmetric:
+            self._symmetric.weights.average_(self.optimizer.gradients[: -len(self.optimizer.extra)])
         super()._descend()
+
+    def _measure_means(self) -> None:
+        super()._measure_means()
+        if self._symmetric:
+            self._symmetric.average_moments(self._means, signed=True)
+
+    def _measure_variances(self) -> None:
+        super()._measure_variances()
+        if self._symmetric:
+            self._symmetric.average_moments(self._variances, signed=False)
+
+    def load(self, shared: dict[str, Any], own: dict[str, Any], same_episodes: bool) -> None:
+        super().load(shared, own, same_episodes)
+        if self._symmetric:
+            self._symmetric.release_if_untied()
+
+    def start_from(self, role: str, weights: Weights, inputs: Inputs) -> None:
+        super().start_from(role, weights, inputs)
+        if self._symmetric:
+            self._symmetric.release_if_untied()

@@ -21,7 +21,7 @@ from unilab.env.layout import PlainLayout
 from unilab.env.saved_state import EnvState
 from unilab.env.scene import load_model
 from unilab.errors import ConfigError
-from unilab.learning.runs.migrations import from_version_1
+from unilab.learning.runs.migrations import from_version_1, with_later_settings
 
 RUN_VERSION = 1
 CHECKPOINT_VERSION = 2
@@ -137,11 +137,11 @@ def _read(path: Path) -> Checkpoint:
     require_version(path, contents, CHECKPOINT_VERSION)
     try:
         if contents.pop("version") == 1:
-            return Checkpoint(**from_version_1(contents, path.parent), path=path)
+            return Checkpoint(**with_later_settings(from_version_1(contents, path.parent)), path=path)
         columns, rows = contents["history"]["columns"], contents["history"]["rows"].tolist()
         history = [{name: x for name, x in zip(columns, row, strict=True) if not math.isnan(x)} for row in rows]
         history = [row | {name: int(row[name]) for name in ("iteration", "env_steps")} for row in history]
         files = {name: x.numpy().tobytes() for name, x in contents["files"].items()}
-        return Checkpoint(**contents | {"history": history, "files": files}, path=path)
+        return Checkpoint(**with_later_settings(contents | {"history": history, "files": files}), path=path)
     except (LookupError, TypeError, AttributeError):
         raise ConfigError(f"{path} is not a checkpoint of unilab's. Name one that `unilab train` wrote.") from None

@@ -52,6 +52,15 @@ def from_version_1(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
     }
 
 
+def with_later_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A setting that a task has gained since gets the value with which it behaves as it did."""
+    config = checkpoint["config"]
+    if not (_is_legged(config) and config["task"].keys() >= {"command_seconds", "gait_seconds"}):
+        return checkpoint
+    task = {"can_stand": False, "speed_tolerance": 0.4} | config["task"]
+    return checkpoint | {"config": config | {"task": task}}
+
+
 def probably_inferred(config: Settings) -> Settings:
     """Version 1 did not record what was inferred. These are what `velocity` may have derived from other settings."""
     keys = ("sim_dt", "decimation", "height", "gait_seconds", "swing_height")

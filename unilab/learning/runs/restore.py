@@ -36,6 +36,13 @@ def restore_env(checkpoint: Checkpoint, saved: SavedTask, cfg: EnvCfg, roles: Se
     env = TorchEnv(saved.task, cfg, model=None if rebuild else checkpoint.model())
     scene = stepper_of(env).scene
     scene.spec = scene.spec or checkpoint.files.get("model.mjz")
+    require_same_inputs(checkpoint, env, roles)
+    if not math.isclose(env.dt, dt := checkpoint.layout["dt"]):
+        log.warning("This policy was trained to act every %g s, and now acts every %g s.", dt, env.dt)
+    return env
+
+
+def require_same_inputs(checkpoint: Checkpoint, env: TorchEnv, roles: Sequence[str]) -> None:
     for role in roles:
         chosen = checkpoint.config["algo"].get(f"{role}_groups")
         trained, now = (_as_seen_by(role, x, chosen) for x in (checkpoint.layout, to_plain(env.layout)))
@@ -44,9 +51,6 @@ def restore_env(checkpoint: Checkpoint, saved: SavedTask, cfg: EnvCfg, roles: Se
                 f"The {role} in {checkpoint.path} was trained with {trained}, but this env has {now}. "
                 "Undo the settings or edits that change them, or start a new run."
             )
-    if not math.isclose(env.dt, dt := checkpoint.layout["dt"]):
-        log.warning("This policy was trained to act every %g s, and now acts every %g s.", dt, env.dt)
-    return env
 
 
 def _as_seen_by(role: str, layout: PlainLayout, chosen: list[str] | None) -> str:

@@ -22,6 +22,8 @@ from unilab.robots.motors import SHORTEST_STEP, STIFFNESS_COLUMN, Motors, set_de
 from unilab.robots.names import PerJoint, per_joint
 from unilab.tasks.ground import FLOOR, VOID_DEPTH, add_floor, ground_geoms
 from unilab.tasks.legged import physics, sensors
+from unilab.tasks.legged.servos import infer_servos
+from unilab.tasks.legged.stance_check import SECONDS, stance_problem
 from unilab.tasks.terrain import Terrain
 
 log = logging.getLogger(__name__)
@@ -70,8 +72,8 @@ class LeggedTask(Task):
     """The drives' delay, and their limits of torque and speed."""
     keep_sensors: bool = False
     """Keep the model's own sensors, each of which costs time in every substep."""
-    collisions: Literal["feet", "all"] = "feet"
-    """Which of the robot's colliders stay on. With "feet", a fall is told from the base's height and tilt."""
+    collisions: Literal["feet", "all"] | None = None
+    """Which of the robot's colliders stay on: by default "all" for a biped, whose legs could cross, and else "feet"."""
     keep_solver: bool = False
     """Keep the model's integrator, solver and friction cone, in place of faster ones."""
     terrain: Terrain | None = None
@@ -88,6 +90,7 @@ class LeggedTask(Task):
         self._make_servos(draft)
         self._set_contacts(draft, soles)
         self._set_time_step(draft)
+        self._try_stance(draft)
         if self.terrain:  # only now, since the time step was tried on a flat floor
             draft.spec.delete(draft.spec.geom(FLOOR))
             self.terrain.add_to(draft.spec, self.rng)
@@ -128,10 +131,11 @@ class LeggedTask(Task):
         self.feet = self.feet or [model.body(foot).name for foot in anatomy.find_feet(model, data, base)]
         feet = [anatomy.find_body(model, name, "feet") for name in self.feet]
         anatomy.check_feet(model, base, feet)
-        if key is None:
-            stance.bend_legs(model, data, base, feet)
+        changes = ["the knees bent"] if stance.bend_legs(model, data, base, feet, key is not None) else []
+        changes += ["the feet moved under the centre of mass"] if stance.balance(model, data, base, feet) else []
 
         source = "the legs' geometry, for want of a keyframe" if key is None else f"keyframe {model.key(key).name!r}"
+        source += f", with {' and '.join(changes)}" if changes and key is not None else ""
         draft.report |= {"forward": f"the base's {self.forward} axis", "feet": ", ".join(self.feet)}
         draft.report["pose"] = f"from {source}{'' if self.pose is None else ', then task.pose'}"
         inferred = {model.joint(j).name: data.joint(j).qpos[0] for j in anatomy.actuators_by_joint(model, base)}
@@ -171,12 +175,13 @@ class LeggedTask(Task):
         }
         self.joints = joints = self._choose_joints(draft, list(chosen))
 
-        gains = {
-            joint: actuators.gains(model, groups[joint], model.body_subtreemass[draft.base], height) for joint in chosen
-        }
-        self.kp = kp = per_joint(self.kp, {joint: both[0] for joint, both in gains.items()}, "task.kp")
-        self.kd = kd = per_joint(self.kd, {joint: both[1] for joint, both in gains.items()}, "task.kd")
-        scales = {joint: 0.25 * actuators.lever(model, model.joint(joint).id, height) for joint in joints}
+        feet = [model.body(name).id for name in self.feet or ()]
+        by_id = {model.joint(joint).id: groups[joint] for joint in chosen}
+        by_id_servos = infer_servos(model, draft.data, by_id, feet, height)
+        servos = {model.joint(joint).name: servo for joint, servo in by_id_servos.items()}
+        self.kp = kp = per_joint(self.kp, {joint: servo.kp for joint, servo in servos.items()}, "task.kp")
+        self.kd = kd = per_joint(self.kd, {joint: servo.kd for joint, servo in servos.items()}, "task.kd")
+        scales = {joint: servos[joint].action_scale for joint in joints}
         self.action_scale = scales = per_joint(self.action_scale, scales, "task.action_scale")
         elements = list(spec.actuators)
         for joint, index in chosen.items():
@@ -202,6 +207,11 @@ class LeggedTask(Task):
         for joint in dict.fromkeys([*joints, *chosen]):
             values = f"pose {pose[joint]:6.3f}  kp {kp[joint]:<6.4g} kd {kd[joint]:<6.3g}"
             role = f"action_scale {scales[joint]:.3g}" if joint in joints else "held"
+            role += (
+                "  (the model's gains do not suit its weight)"
+                if servos[joint].replaces_own and kp[joint] == servos[joint].kp
+                else ""
+            )
             rows.append(f"{joint.ljust(max(map(len, chosen)))}  {values} {role}")
         draft.report["joints"] = "\n    ".join(rows)
 
@@ -225,6 +235,7 @@ class LeggedTask(Task):
         spec, model, report, geoms = draft.spec, draft.model, draft.report, list(draft.spec.geoms)
         ground, feet = [geoms[geom] for geom in ground_geoms(model)], [geoms[geom] for geom in soles]
         others = [geoms[geom] for geom in np.setdiff1d(anatomy.solid_geoms(model, draft.base), soles)]
+        self.collisions = self.collisions or ("all" if len(self.feet or ()) <= 2 else "feet")
         physics.set_colliders(spec, ground, feet, others, self.collisions == "feet")
         solid = [""] if self.terrain else [x.name for x in ground if x.type != mujoco.mjtGeom.mjGEOM_PLANE]
         for geom in ground if self.terrain else ():
@@ -269,6 +280,24 @@ class LeggedTask(Task):
                 self.motors, {actuator.target: actuator for actuator in spec.actuators}, min(self.sim_dt, SHORTEST_STEP)
             )
             report["motors"] = ", ".join(f"{name} {x}" for name, x in vars(self.motors).items() if x is not None)
+
+    def _try_stance(self, draft: _Draft) -> None:
+        problem = stance_problem(draft.spec.compile())
+        draft.report["stance"] = f"with zero actions, {problem or f'it stands for the {SECONDS:g} s that were tried'}"
+        if problem:
+            message = (
+                f"The robot cannot hold its standing pose: with zero actions, {problem}. A policy can still learn to "
+                "balance. If it does not, raise task.kp, or set task.pose."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def standing(model: mujoco.MjModel) -> mujoco.MjData:
+    """A built model in its standing pose."""
+    data = mujoco.MjData(model)
+    mujoco.mj_resetDataKeyframe(model, data, model.key(STAND).id)
+    mujoco.mj_forward(model, data)
+    return data
 
 
 def _drives_another_robot(model: mujoco.MjModel, actuator: int, base: int) -> bool:

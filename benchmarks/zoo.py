@@ -1,0 +1,131 @@
+"""Trains each robot with `task=velocity task.robot=...` alone, scores it, and prints a table.
+
+python benchmarks/zoo.py [ROBOT ...] [--keep DIR]
+
+A robot is a name from the table, or any value of task.robot. With --keep, the runs stay in DIR, where a second call
+finds them and carries on. Every score is taken with all of the robot's colliders on.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import unilab
+
+ZOO = {
+    "Go1": "menagerie:unitree_go1",
+    "Go2": "menagerie:unitree_go2",
+    "ANYmal-C": "menagerie:anybotics_anymal_c",
+    "Barkour-vB": "menagerie:google_barkour_vb",
+    "G1": "menagerie:unitree_g1",
+    "T1": "menagerie:booster_t1",
+    "Berkeley-Humanoid": "menagerie:berkeley_humanoid",
+    "OP3": "menagerie:robotis_op3",
+    "Cassie": "menagerie:agility_cassie",
+}
+SOLID = {"collisions": "all"}
+COLUMNS = {
+    "robot": "{robot}",
+    "env steps": "{env_steps_millions:.1f} M",
+    "time": "{minutes:.1f} min",
+    "top speed, m/s": "{top_speed:g}",
+    "error, m/s": "{error:.3f}",
+    "of the commanded speed": "{share:.0%}",
+    "episodes that fall": "{falls:.1%}",
+    "foot lift, cm": "{lift_cm:.1f}",
+    "stand": "{stand:.0%}",
+    "worst drift, cm": "{drift_cm:.1f}",
+    "recover and set off": "{recover:.0%}",
+}
+
+
+def train(robot: str, folder: Path, backend: str) -> Any:
+    if folder.exists():
+        return unilab.train(resume=folder, backend=backend)
+    return unilab.train("velocity", {"robot": robot}, run_dir=folder, backend=backend)
+
+
+def walking(run: Path, backend: str) -> dict[str, float]:
+    """As `unilab eval RUN episodes=200 env.seed=1 task.collisions=all`."""
+    metrics = unilab.evaluate(run, 200, SOLID, seed=1, backend=backend)["metrics"]
+    return {"error": metrics["tracking_error"], "yaw_error": metrics["yaw_error"], "falls": metrics["terminated"]}
+
+
+def standing(run: Path, backend: str, robots: int = 100) -> dict[str, float]:
+    """Each robot walks on a random command, is told to stop, is kicked as hard as in training, and is sent ahead.
+
+    It stands if all its feet are down from 2 s after the stop until 12 s, and it drifts less than 5 cm in that time.
+    """
+    env, policy = unilab.load(
+        run, SOLID | {"push_speed": 0}, num_envs=robots, seed=1, max_episode_seconds=60, backend=backend
+    )
+    task, sim, generator = env.task, env.sim, torch.Generator().manual_seed(0)
+    fell = torch.zeros(robots, dtype=torch.bool, device=sim.device)
+
+    def play(command: torch.Tensor, seconds: float) -> dict[str, torch.Tensor]:
+        task.steer(command)
+        rows = []
+        for _ in range(round(seconds / env.dt)):
+            fell.logical_or_(env.step(policy(env.get_observations())).terminated.to(sim.device))
+            row = {name: sim.sensor(name).clone() for name in ("position", "velocity", "foot0_position")}
+            rows.append(row | {"down": task.contacts.touching.all(dim=1)})
+        return {name: torch.stack([row[name] for row in rows]).cpu() for name in rows[0]}
+
+    low, high = task.command_ranges.cpu().T
+    mean_speed = torch.lerp(low, high, torch.rand(10**6, 3, generator=generator))[:, :2].norm(dim=1).mean()
+    commands, stops_at = torch.lerp(low, high, torch.rand(robots, 3, generator=generator)), torch.arange(robots) % 10
+    play(commands, 2.0)
+    foot = play(commands, 2.0)["foot0_position"][..., 2]
+    for turn in range(10):  # so that they stop at every point of a stride; the last to stop get exactly 2 s
+        play(commands * (stops_at > turn)[:, None], task.gait_seconds / 10 if turn < 9 else 2.0 - task.gait_seconds)
+    still = play(torch.zeros(3), 10.0 + task.gait_seconds)
+    drift = (still["position"] - still["position"][0])[..., :2].norm(dim=2).amax(dim=0)
+    stands = still["down"].all(dim=0) & (drift < 0.05) & ~fell.cpu()
+
+    kick = torch.nn.functional.pad(0.3 * (2 * torch.rand(robots, 2, generator=generator) - 1), (0, 4)).to(sim.device)
+    sim.write("qvel", sim.joint(task.root).qvel + kick, torch.ones_like(fell), joint=task.root)
+    play(torch.zeros(3), 3.0)
+    ahead = 0.5 * float(high[0])
+    speed = play(torch.tensor([ahead, 0, 0]), 4.0)["velocity"][100:, :, 0].mean(dim=0)
+    env.close()
+    return {
+        "top_speed": float(high[0]),
+        "mean_speed": float(mean_speed),
+        "lift_cm": 100 * float((foot.amax(dim=0) - foot.amin(dim=0)).median()),
+        "stand": float(stands.float().mean()),
+        "drift_cm": 100 * float(drift.max()),
+        "recover": float((~fell.cpu() & (speed > 0.5 * ahead)).float().mean()),
+    }
+
+
+def score(name: str, run: Any, backend: str) -> dict[str, Any]:
+    row = walking(run.dir, backend) | standing(run.dir, backend)
+    cost = {"env_steps_millions": run.env_steps / 1e6, "minutes": run.history[-1]["seconds"] / 60}
+    return {"robot": name, **cost, **row, "share": row["error"] / row["mean_speed"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("robots", nargs="*", metavar="ROBOT", help=f"by default {', '.join(ZOO)}")
+    parser.add_argument("--backend", default="cpu")
+    parser.add_argument("--keep", type=Path, metavar="DIR")
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    args = parser.parse_args()
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.robots or ZOO:
+            run = train(ZOO.get(name, name), Path(args.keep or scratch, re.sub(r"[^\w-]", "_", name)), args.backend)
+            rows.append(score(name, run, args.backend))
+            print(f"| {' | '.join(cell.format(**rows[-1]) for cell in COLUMNS.values())} |", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(rows, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

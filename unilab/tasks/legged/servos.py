@@ -1,0 +1,82 @@
+"""The gains and the action scale that suit each joint of a legged robot, from its weight, size and inertia."""
+
+import math
+from typing import NamedTuple
+
+import mujoco
+import numpy as np
+
+from unilab.robots import actuators, anatomy
+
+IDLE_ACTION_SCALE = 0.05
+"""In rad, for a joint that walking does not need."""
+_FITTING = 0.6, 2.0  # the model's own stiffness is kept if it lies between these multiples of the inferred one
+_IDLE_FREQUENCY = 2 * math.pi * 3  # rad/s: above a stride's, so that an arm does not swing along
+
+
+class Servo(NamedTuple):
+    kp: float
+    kd: float
+    action_scale: float
+    replaces_own: bool
+    """The model has a position servo with other gains."""
+
+
+def infer_servos(
+    model: mujoco.MjModel, data: mujoco.MjData, groups: dict[int, list[int]], feet: list[int], height: float
+) -> dict[int, Servo]:
+    """By joint, for `groups` of each joint's actuators. `data` is the standing pose, with the soles at height zero."""
+    walking = anatomy.walking_joints(model, feet)
+    carrying = walking | set(anatomy.leg_joints(model, feet[0]))  # with a waist between the base and the legs
+    limits = {joint: actuators.strength(model, actuators.main_actuator(model, ids)) for joint, ids in groups.items()}
+    wanted = {
+        joint: _leg_gains(model, data, joint, limits[joint], len(feet), height)
+        if joint in carrying
+        else _idle_gains(model, data, joint, height)
+        for joint in groups
+    }
+    own = {joint: actuators.own_gains(model, ids) for joint, ids in groups.items()}
+    fits = {j: _FITTING[0] <= gains[0] / wanted[j][0] <= _FITTING[1] for j, gains in own.items() if gains}
+    legs_fit = all(fits[joint] for joint in fits.keys() & walking)  # they were chosen to work together
+    servos = {}
+    for joint, (kp, kd) in wanted.items():
+        passive, unit = model.dof_damping[model.jnt_dofadr[joint]], actuators.lever(model, joint, height)
+        gains = _rounded(kp), _rounded(max(kd - passive, 0.3 * kd))
+        if (given := own[joint]) and (legs_fit if joint in walking else fits[joint]):
+            gains = given if given[1] + passive >= 0.5 * kd else (given[0], gains[1])
+        stride = min(max(0.21 / math.sqrt(height), 0.25), 0.4) * unit  # a hip's swing at 1 m/s
+        scale = min(stride, limits[joint] / gains[0] or stride) if joint in walking else IDLE_ACTION_SCALE * unit
+        servos[joint] = Servo(float(gains[0]), float(gains[1]), float(f"{scale:.2g}"), own[joint] not in (None, gains))
+    return servos
+
+
+def _leg_gains(
+    model: mujoco.MjModel, data: mujoco.MjData, joint: int, limit: float, num_feet: int, height: float
+) -> tuple[float, float]:
+    """Stiff enough to stand, and to swing in time with a stride. Within that, an ordinary action must not saturate."""
+    dof, unit, pendulum_time = model.jnt_dofadr[joint], actuators.lever(model, joint, height), math.sqrt(height / 9.81)
+    # The torque per rad with which the robot topples about its feet.
+    toppling = model.body_subtreemass[model.body_rootid[model.jnt_bodyid[joint]]] * 9.81 * height / unit**2
+    least = 1.0
+    if num_feet <= 2:  # it topples forward or back over the whole leg, but sideways its hips can hold it alone
+        is_pitch, is_ankle = abs(data.xaxis[joint, 1]) > 0.5, data.xanchor[joint, 2] < 0.25 * height
+        least = 1.2 if is_pitch else 0.0 if is_ankle else 0.5
+    inertia = 1 / model.dof_invweight0[dof]
+    kp = min(max(1.2 * toppling, 20 * inertia / pendulum_time**2), 1.5 * limit / unit)
+    kp = max(kp, least * toppling, 3 * model.dof_damping[dof] / pendulum_time)
+    return kp, max(0.1 * kp * pendulum_time, 0.7 * math.sqrt(kp * inertia))
+
+
+def _idle_gains(model: mujoco.MjModel, data: mujoco.MjData, joint: int, height: float) -> tuple[float, float]:
+    """Just enough to hold what hangs from the joint, which for a finger is very little."""
+    dof, body, unit = model.jnt_dofadr[joint], model.jnt_bodyid[joint], actuators.lever(model, joint, height)
+    momentum = np.zeros(model.nv)
+    mujoco.mj_mulM(model, data, momentum, np.eye(model.nv)[dof])
+    is_slide = model.jnt_type[joint] == mujoco.mjtJoint.mjJNT_SLIDE
+    arm = 1 / unit if is_slide else np.linalg.norm(data.subtree_com[body] - data.xanchor[joint])
+    kp = max(10 * model.body_subtreemass[body] * 9.81 * arm, momentum[dof] * _IDLE_FREQUENCY**2)
+    return kp, 1.4 * math.sqrt(kp * momentum[dof])
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
