@@ -106,6 +106,8 @@ def sense():
 def observe(step, action, command):
     position, axes, gyro, _ = sense()
     phase = 2 * np.pi * step * period / terms["clock"]["period"]
+    is_stopped = np.linalg.norm(command) < terms["clock"].get("stop_below", 0)  # here, since the episode began
+    rest = min(1, step * period / terms["clock"]["stopping_seconds"]) if is_stopped else 0
     joints = [data.joint(name) for name in terms["joint_positions"]["joints"]]
     values = {
         "gyro": gyro,
@@ -114,7 +116,7 @@ def observe(step, action, command):
         "joint_velocities": [joint.qvel[0] for joint in joints],
         "last_action": action,
         "command": command,
-        "clock": [np.sin(phase), np.cos(phase)],
+        "clock": (1 - rest) * np.array([np.sin(phase), np.cos(phase)]),
     }
     if scan := terms.get("height_scan"):
         cos, sin = axes[:2, 0] / np.linalg.norm(axes[:2, 0])

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import re
 import shutil
@@ -6,37 +7,111 @@ import signal
 import numpy as np
 import psutil
 import pytest
+import torch
 
-from support import cli, finish, start
+import unilab
+from support import cli, constant, finish, start, tiny_run
+from unilab.learning.play import Player
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
+needs_a_browser = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
 
 
-@pytest.mark.skipif(not BROWSER, reason="needs Chromium")
-def test_the_viewer_draws_pauses_resets_and_switches_env_in_a_browser(capsys):
-    playwright, image = pytest.importorskip("playwright.sync_api"), pytest.importorskip("PIL.Image")
-    cli(capsys, "train", "backend=cpu", "env.num_envs=8", "iterations=0", "run_dir=run")
-    server = start("-m", "unilab", "play", "run", "backend=cpu", "port=0", "browser=false")
+@contextlib.contextmanager
+def viewing(run, height=500):
+    playwright = pytest.importorskip("playwright.sync_api")
+    server = start("-m", "unilab", "play", run, "backend=cpu", "port=0", "browser=false")
     try:
         url = next(found[1] for line in server.stdout if (found := re.search(r"viewer is at (\S+)\.", line)))
         sockets = psutil.Process(server.pid).net_connections()
         assert {x.laddr.ip for x in sockets if x.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         with playwright.sync_playwright() as driver:
             browser = driver.chromium.launch(executable_path=BROWSER, args=["--enable-unsafe-swiftshader"])
-            page = browser.new_page(viewport={"width": 900, "height": 500})
+            page = browser.new_page(viewport={"width": 900, "height": height})
             page.route(lambda address: not address.startswith(url), lambda route: route.abort())
             page.set_default_timeout(90_000)
             page.goto(url)
             page.get_by_text(re.compile(r"env 0, step [1-9]")).wait_for()
-            page.get_by_role("button", name="Pause").click()
-            page.get_by_role("button", name="Play").wait_for()
-            page.get_by_role("button", name="Reset", exact=True).click()
-            page.get_by_text("env 0, step 0").wait_for()
-            page.get_by_label("Env", exact=True).fill("2")
-            page.get_by_text("env 2, step 0").wait_for()
-            scene = np.asarray(image.open(io.BytesIO(page.screenshot(path="viewer.png"))))[:, :550].astype(int)
-            assert (scene[..., 0] > scene[..., 2] + 60).sum() > 30  # the orange pole
+            yield page
     finally:
         server.send_signal(signal.SIGINT)
         result = finish(server, timeout=30)
     assert result.returncode == 0, result.stderr
+
+
+def press(page, label):
+    page.get_by_role("button", name=label, exact=True).click()
+
+
+def scene_of(page):
+    """Red, green and blue, left of the panel."""
+    image = pytest.importorskip("PIL.Image").open(io.BytesIO(page.screenshot(path="viewer.png")))
+    return np.moveaxis(np.asarray(image)[:, :480, :3].astype(int), 2, 0)
+
+
+@needs_a_browser
+def test_the_viewer_draws_pauses_resets_switches_env_and_follows_training_in_a_browser(capsys):
+    cli(capsys, "train", "backend=cpu", "env.num_envs=8", "iterations=0", "run_dir=run")
+    with viewing("run") as page:
+        press(page, "Pause")
+        page.get_by_role("button", name="Play").wait_for()
+        press(page, "Reset")
+        page.get_by_text("env 0, step 0").wait_for()
+        page.get_by_label("Env", exact=True).fill("2")
+        page.get_by_text("env 2, step 0, policy from iteration 0").wait_for()
+        red, _, blue = scene_of(page)
+        assert (red > blue + 60).sum() > 30  # the orange pole
+        cli(capsys, "train", "resume=run", "iterations=2")
+        page.get_by_text("policy from iteration 2").wait_for()
+
+
+@needs_a_browser
+def test_a_robot_is_steered_in_a_browser_with_markers_and_plots():
+    def arrow_pixels():
+        red, green, blue = scene_of(page)
+        return ((green > red + 50) & (green > blue + 50)).sum()
+
+    with viewing(str(tiny_run("velocity", iterations=0).dir)) as page:
+        for name in ("track_velocity", "tracking_error"):
+            page.locator(".u-legend").get_by_text(name).wait_for(state="attached")
+        press(page, "Pause")
+        press(page, "Stop")
+        assert any(arrow_pixels() == 0 for _ in range(30)) and page.get_by_label("Steer").is_checked()
+        page.get_by_role("slider").nth(1).press("End")  # full speed ahead; the first is the push's
+        assert any(arrow_pixels() > 30 for _ in range(30))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "mjwarp"])
+def test_the_plots_have_the_shown_envs_own_terms_and_a_push_moves_only_that_env(backend):
+    module = pytest.importorskip("unilab.viewing.viewer")
+    env, results = (
+        unilab.make(
+            "cartpole", num_envs=3, backend=backend, device="cpu", graphs="on" if backend == "mjwarp" else "auto"
+        ),
+        [],
+    )
+    viewer = module.Viewer(env, lambda: results.append(env.step(constant(env))), lambda: None, "127.0.0.1", 0)
+    viewer.choice.value = 2
+    with contextlib.closing(viewer):
+        while len(results) < 3:
+            viewer.update()
+    rewards = np.sum(viewer.plots["reward/"].rows, axis=1)
+    np.testing.assert_allclose(rewards, [step.reward[2] for step in results], rtol=1e-6)
+    before = env.sim.qvel.clone()
+    module.push(env, 2, 0.5)
+    torch.testing.assert_close((env.sim.qvel - before).abs(), torch.tensor([[0, 0], [0, 0], [0.5, 0]]))
+
+
+def test_a_free_robot_is_pushed_along_the_ground_at_the_chosen_speed():
+    env = unilab.make("velocity", num_envs=2, backend="cpu")
+    pytest.importorskip("unilab.viewing.panels").push(env, 0, 1.5)
+    assert env.sim.qvel[0, :2].norm() == pytest.approx(1.5) and env.sim.qvel.count_nonzero() == 2
+
+
+def test_a_damaged_checkpoint_leaves_the_policy_in_place(caplog):
+    run = tiny_run(iterations=1)
+    player = Player(*unilab.load(run, backend="cpu"), run.dir)
+    (run.dir / "checkpoint_000009.pt").write_bytes(b"half a file")
+    player.load_latest()
+    player.step()
+    assert player.iteration == 1 and "keeps the policy from iteration 1" in caplog.text

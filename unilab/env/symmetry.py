@@ -32,7 +32,9 @@ class Symmetry:
 
 def action_columns(symmetry: Symmetry, layout: Layout) -> Columns:
     if not isinstance(symmetry, Symmetry):
-        raise TaskError("symmetry", f"symmetry() must return a unilab.Symmetry or None, not {symmetry!r}.")
+        raise TaskError(
+            "mirror_symmetry", f"mirror_symmetry() must return a unilab.Symmetry or None, not {symmetry!r}."
+        )
     return _columns(symmetry.action, layout.num_actions, "the action")
 
 
@@ -41,7 +43,9 @@ def group_columns(symmetry: Symmetry, layout: Layout, group: str) -> Columns:
     orders, signs, terms = [], [], layout.observations[group]
     for name in terms.keys() - symmetry.observations.keys():
         hint = suggest(name, symmetry.observations)
-        raise TaskError("symmetry", f"symmetry() has no Mirror for the observation {name!r}. Add one. {hint}")
+        raise TaskError(
+            "mirror_symmetry", f"mirror_symmetry() has no Mirror for the observation {name!r}. Add one. {hint}"
+        )
     for frame in range(layout.history[group]):
         for name, place in terms.items():
             order, sign = _columns(symmetry.observations[name], place.stop - place.start, repr(name))
@@ -52,7 +56,7 @@ def group_columns(symmetry: Symmetry, layout: Layout, group: str) -> Columns:
 
 def _columns(mirror: Mirror, width: int, what: str) -> Columns:
     def refuse(problem: str) -> TaskError:
-        return TaskError("symmetry", f"In symmetry(), {what} has {mirror!r}. {problem}.")
+        return TaskError("mirror_symmetry", f"In mirror_symmetry(), {what} has {mirror!r}. {problem}.")
 
     if not isinstance(mirror, Mirror):
         raise refuse("Give it a unilab.Mirror")

@@ -88,11 +88,11 @@ class Task(TaskSettings):
     def reset(self, sim: Sim, mask: Tensor) -> None:
         """Start new episodes where `mask` is set. The env has already restored the model's initial state."""
 
-    def markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
+    def draw_markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
         """Named shapes to draw. It runs only for a frame of a video or of the viewer, so it changes no state."""
         return {}
 
-    def symmetry(self, sim: Sim) -> Symmetry | None:
+    def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
         """The task's left-right mirror, if it has one. With it, PPO learns both sides at once."""
         return None
 

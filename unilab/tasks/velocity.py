@@ -156,7 +156,11 @@ class Velocity(LeggedTask):
         self.scan_points = sim.tensor(np.stack(grid, axis=-1).reshape(-1, 2) * math.sqrt(self.height))
 
         own = model.body_rootid[model.geom_bodyid] == model.body(self.base).id
-        self._headroom = float(bounds(model, stand, np.flatnonzero(own))[1][:, 2].max()) - 0.8 * self.height
+        self._headroom = (
+            float(bounds(model, stand, np.flatnonzero(own))[1][:, 2].max())
+            + 0.15 * math.sqrt(self.height)
+            - self.height
+        )
 
         self.ground = HeightMap(sim, self.void_depth)
         x, y, z = stand.joint(self.root).qpos[:3]
@@ -166,7 +170,7 @@ class Velocity(LeggedTask):
         self.curriculum = Curriculum(self.terrain, sim, self.root) if self.terrain else None
         self.command_ranges = sim.tensor([self.forward_speed, self.sideways_speed, self.yaw_rate])
         self.command_low, self.command_high = self.command_ranges.T
-        self._joystick = Joystick(sim, self.command_ranges, self.command_seconds, 0.5 if self.can_stand else None)
+        self._joystick = Joystick(sim, self.command_ranges, self.command_seconds, self.can_stand)
         self.command, self._rest = self._joystick.command, self._joystick.rest
         self.error = sim.buffer("error", 2)  # of the planar velocity, and of the yaw rate
         self.episode_error = sim.buffer("episode_error")
@@ -278,11 +282,11 @@ class Velocity(LeggedTask):
     def before_evaluation(self, sim: Sim) -> None:
         self._joystick.leave_out_stops()  # standing still would be an easy way to a low error
 
-    def symmetry(self, sim: Sim) -> Symmetry | None:
+    def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
         assert isinstance(self.action_scale, dict) and self.joints
         own = [x for x in _STEP_METHODS if getattr(type(self), x, None) is not getattr(Velocity, x, None)]
-        if own and type(self).symmetry is Velocity.symmetry:
-            log.info("Symmetry is not used, since %s() might break it. To use it, define symmetry().", own[0])
+        if own and type(self).mirror_symmetry is Velocity.mirror_symmetry:
+            log.info("Symmetry is not used, since %s() might break it. To use it, define mirror_symmetry().", own[0])
             return None
         scales, groups = {joint: self.action_scale[joint] for joint in self.joints}, self.foot_phase.cpu().numpy()
         try:
@@ -291,14 +295,13 @@ class Velocity(LeggedTask):
             log.info("The robot is not left-right symmetric: %s.", difference)
             return None
 
-    def markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
-        """An arrow is one standing height long at 1 m/s."""
+    def draw_markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
         base, heading = sim.sensor("position"), sim.sensor("forward")
         above = torch.cat([base[:, :2], base[:, 2:] + self._headroom], dim=1)
 
         def arrow(velocity: Tensor, color: tuple[float, float, float]) -> Arrow:
             vector = torch.nn.functional.pad(_turned(velocity[:, None, :2], heading)[:, 0], (0, 1))
-            return Arrow(above, self.tall * vector, 0.025 * self.tall, color)
+            return Arrow(above, math.sqrt(self.tall) * vector, 0.025 * self.tall, color)
 
         markers: dict[str, Arrow | Sphere] = {
             "commanded velocity": arrow(self.command, (0.1, 0.8, 0.2)),

@@ -29,9 +29,11 @@ def take_markers(env: "TorchEnv", index: int) -> "Tensor":
     """(n, 11), for `shapes_of`. It stays on the device."""
     import torch  # which the process that draws a video must not load
 
-    markers, rows = env.task.markers(env.sim), [torch.zeros(0, 11, device=env.sim.device)]
+    markers, rows = env.task.draw_markers(env.sim), [torch.zeros(0, 11, device=env.sim.device)]
     if not isinstance(markers, dict):
-        raise TaskError("markers", 'markers() must return named shapes, such as {"goal": unilab.Sphere(self.goal)}.')
+        raise TaskError(
+            "draw_markers", 'draw_markers() must return named shapes, such as {"goal": unilab.Sphere(self.goal)}.'
+        )
     for name, marker in markers.items():
         _check(name, marker, env.num_envs)
         start = marker.position[index].detach().reshape(-1, 3).float()
@@ -39,7 +41,9 @@ def take_markers(env: "TorchEnv", index: int) -> "Tensor":
         looks = (isinstance(marker, Arrow), marker.radius, *marker.color)
         rows.append(torch.cat([start, end.float(), *(start.new_full((len(start), 1), x) for x in looks)], dim=1))
     if (count := sum(map(len, rows))) > MAX_MARKERS:
-        raise TaskError("markers", f"markers() gives {count:,} shapes for an env. Draw at most {MAX_MARKERS:,}.")
+        raise TaskError(
+            "draw_markers", f"draw_markers() gives {count:,} shapes for an env. Draw at most {MAX_MARKERS:,}."
+        )
     return torch.cat(rows)
 
 
@@ -54,7 +58,7 @@ def _check(name: str, marker: object, num_envs: int) -> None:
     from torch import Tensor
 
     def refuse(problem: str) -> TaskError:
-        return TaskError("markers", f"In markers(), {name!r} {problem}.", name)
+        return TaskError("draw_markers", f"In draw_markers(), {name!r} {problem}.", name)
 
     if not isinstance(marker, Arrow | Sphere):
         raise refuse(f"is a {type(marker).__name__}. Give a unilab.Arrow or a unilab.Sphere")

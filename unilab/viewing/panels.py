@@ -83,21 +83,21 @@ class Plot:
         self._gui, self._dt = gui, dt
         self._chart: Any = None
         self._folder = gui.add_folder(title)
-        self._rows: deque[list[float]] = deque(maxlen=max(2, min(round(_PLOT_SECONDS / dt), 1000)))
+        self.rows: deque[list[float]] = deque(maxlen=max(2, min(round(_PLOT_SECONDS / dt), 1000)))
         self._names: list[str] = []
 
     def add(self, figures: Mapping[str, float]) -> None:
         self._names = list(figures)
-        self._rows.append(list(figures.values()))
+        self.rows.append(list(figures.values()))
 
     def clear(self) -> None:
-        self._rows.clear()
+        self.rows.clear()
 
     def draw(self) -> None:
         self._folder.visible = bool(self._names)
-        if not (self._rows and self._names):
+        if not (self.rows and self._names):
             return
-        data = (self._dt * np.arange(1 - len(self._rows), 1), *np.nan_to_num(self._rows).T)
+        data = (self._dt * np.arange(1 - len(self.rows), 1), *np.nan_to_num(self.rows).T)
         if self._chart is None:
             lines = [{"label": name, "stroke": _color(i), "width": 1.5} for i, name in enumerate(self._names)]
             with self._folder:

@@ -68,9 +68,7 @@ class Viewer:
 
         env = self._env
         # Sharing would open a tunnel to the internet.
-        gui.configure_theme(
-            show_share_button=False, show_logo=False, control_layout="collapsible", control_width="large"
-        )
+        gui.configure_theme(show_share_button=False, show_logo=False, control_width="large")
         self._status = gui.add_markdown("")
         self._pause = button("Pause", self._toggle_pause)
         button("Reset", reset)

@@ -80,7 +80,7 @@ class SymmetricNetworks:
 
 def make_symmetric(env: TorchEnv, models: Mapping[str, Model]) -> SymmetricNetworks | None:
     """Ties the networks' weights, if the task has a symmetry and they can hold it."""
-    if (symmetry := env.task.symmetry(env.sim)) is None:
+    if (symmetry := env.task.mirror_symmetry(env.sim)) is None:
         return None
     actions, layout = action_columns(symmetry, env.layout), env.layout
     seen = {group for model in models.values() for group in model.groups}

@@ -12,7 +12,8 @@ STOP_BELOW = 0.03
 """A command whose norm is less than this means "stand"."""
 STOPPING_SECONDS = 1.0
 """Told to stand, a robot takes ever smaller steps for this long."""
-_STOP_LENGTH = 0.2  # a stand's mean, after the stopping, as a share of the time between commands
+# In the time between two commands: how many stops there are, and the share of it that a stand lasts. Both on average.
+_STOPS, _STOP_LENGTH = 0.5, 0.2
 
 
 class Joystick:
@@ -23,13 +24,13 @@ class Joystick:
         rest: (num_envs, 1): 0 while a robot is told to move, rising to 1 as it stops. None if it never stands.
     """
 
-    def __init__(self, sim: Sim, ranges: Tensor, seconds: float, stops: float | None) -> None:
-        """A new command is drawn every so many `seconds`, and on average `stops` times in them it turns to zero."""
+    def __init__(self, sim: Sim, ranges: Tensor, seconds: float, can_stand: bool) -> None:
+        """A new command is drawn every so many `seconds`. With `can_stand` there are stops, if the ranges allow zero."""
         self.ranges, (self._low, self._high) = ranges, ranges.T
         self.command = sim.buffer("command", len(ranges))
-        self.rest = None if stops is None else sim.buffer("rest", 1)
+        self.rest = sim.buffer("unilab_rest", 1) if can_stand else None
         self._steps = max(1, round(min(seconds / sim.dt, 2**60)))
-        self._stop_chance = sim.tensor((stops or 0) / self._steps)
+        self._stop_chance = sim.tensor(_STOPS / self._steps) * ((self._low <= 0) & (self._high >= 0)).all()
         self._is_steered, self._held = sim.tensor(False, torch.bool), torch.zeros_like(self.command)
 
     def reset(self, sim: Sim, mask: Tensor) -> None:

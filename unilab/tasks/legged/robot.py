@@ -285,11 +285,11 @@ class LeggedTask(Task):
         problem = stance_problem(draft.spec.compile())
         draft.report["stance"] = f"with zero actions, {problem or f'it stands for the {SECONDS:g} s that were tried'}"
         if problem:
-            message = (
-                f"The robot cannot hold its standing pose: with zero actions, {problem}. A policy can still learn to "
-                "balance. If it does not, raise task.kp, or set task.pose."
+            log.warning(
+                "The robot cannot hold its standing pose: with zero actions, %s. A policy can still learn to balance. "
+                "If it does not, raise task.kp, or set task.pose.",
+                problem,
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def standing(model: mujoco.MjModel) -> mujoco.MjData:
