@@ -44,7 +44,7 @@ def test_start_noise_keeps_within_a_joints_range():
     def narrow(spec):
         spec.joint("front_left_roll").range = [-0.01, 0.5]
 
-    angles = make(edited(narrow), num_envs=200).sim.joint("front_left_roll").qpos
+    angles = make(edited(narrow), num_envs=200, action_scale=0.25).sim.joint("front_left_roll").qpos
     assert -0.01 <= angles.min() < 0 and 0.08 < angles.max() <= 0.1
 
 

@@ -43,7 +43,7 @@ def test_the_tracking_error_is_that_of_the_bases_true_velocity_in_its_own_frame(
 
 
 def test_commands_cover_their_ranges_and_change_on_time():
-    env = make(CALM | {"command_seconds": 0.1}, num_envs=500)
+    env = make(CALM | {"command_seconds": 0.1, "can_stand": False}, num_envs=500)
     first = env.task.command.clone()
     assert [*first.amin(dim=0), *first.amax(dim=0)] == pytest.approx([-1, -0.5, -1, 1, 0.5, 1], abs=0.03)
     assert torch.equal(term(env, rollout(env, 4)[-1].obs, "policy", "command"), first)

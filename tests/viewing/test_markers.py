@@ -66,7 +66,7 @@ def test_velocity_draws_the_command_and_the_true_velocity_in_the_worlds_frame():
     env.sim.write("qvel", torch.tensor([-0.5, 0.25, 0, 0, 0, 0]), everyone, "root")
     shapes = shapes_of(take_markers(env, 2).numpy())
     np.testing.assert_allclose(
-        (shapes.end - shapes.start)[:2] / env.task.height, [[0, 1, 0], [-0.5, 0.25, 0]], atol=1e-5
+        (shapes.end - shapes.start)[:2] / env.task.height**0.5, [[0, 1, 0], [-0.5, 0.25, 0]], atol=1e-5
     )
     np.testing.assert_allclose(shapes.start[~shapes.is_arrow].mean(axis=0), [1, 2, 0], atol=1e-5)
 

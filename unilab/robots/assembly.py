@@ -14,6 +14,7 @@ from unilab.errors import ConfigError, suggest
 from unilab.robots import actuators, anatomy, arms, editing, records, stance
 from unilab.robots.actuators import Control, Damping, Stiffness
 from unilab.robots.drives import drives, mimics
+from unilab.robots.legs import bend_legs
 from unilab.robots.loading import read_robot
 from unilab.robots.motors import SHORTEST_STEP, Motors, set_delays, set_limits
 from unilab.robots.names import PerJoint, per_joint
@@ -148,7 +149,7 @@ def _default_pose(model: mujoco.MjModel, base: int, pose: PerJoint | None) -> tu
     mujoco.mj_normalizeQuat(model, data.qpos)
     mujoco.mj_fwdPosition(model, data)
     if key is None and is_free and len(feet := anatomy.lowest_limbs(model, data, base)) > 1:
-        stance.bend_legs(model, data, base, feet)
+        bend_legs(model, data, base, feet)
     elif key is None:
         stance.bring_into_range(model, data, list(drives(model)))
     positions = per_joint(pose, {model.joint(x).name: data.joint(x).qpos[0] for x in drives(model)}, "pose")

@@ -18,10 +18,10 @@ from unilab.env.symmetry import Symmetry
 from unilab.robots import Actions, Contacts, JointAction, Robot
 from unilab.robots.anatomy import equality_rows
 from unilab.robots.mirror import NotSymmetricError
-from unilab.tasks.ground import FLOOR, bounds
-from unilab.tasks.legged.commands import STOP_BELOW, STOPPING_SECONDS, Joystick
+from unilab.tasks.ground import bounds
+from unilab.tasks.legged.commands import Joystick
+from unilab.tasks.legged.metadata import describe_task
 from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask, standing
-from unilab.tasks.legged.sensors import IMU
 from unilab.tasks.legged.symmetry import walking_symmetry
 from unilab.tasks.parts import Curriculum, HeightMap, push
 
@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 MAX_ACTION = 6.0
 MAX_TILT = 1.0  # rad from upright
 NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0, "height_scan": 0.01}  # either way
-_SCAN_FORMULA = "the frame's z - the ground's z - offset, at points (x, y) that turn with the frame's heading alone"
 _STEP_METHODS = ("act", "control", "measure", "terminations", "rewards", "advance", "observe")
 _Seconds = Annotated[float, Field(ge=1e-3)]
 _Amount = Annotated[float, Field(ge=0, le=100)]
@@ -74,7 +73,7 @@ class Velocity(LeggedTask):
 
     reward_weights: dict[str, float] = {
         "alive": 1.5,
-        "track_velocity": 2.5,
+        "track_velocity": 4.0,
         "track_yaw": 1.5,
         "gait": 1.0,
         "foot_lift": 2.5,
@@ -91,19 +90,19 @@ class Velocity(LeggedTask):
     def build(self) -> mujoco.MjSpec:
         spec = super().build()
         assert self.height and self.feet
-        top_speed = min(1.0, math.ceil((2.0 if len(self.feet) <= 2 else 3.5) * self.height * 20) / 20)
+        is_biped = len(self.feet) <= 2  # it keeps its balance by stepping, so its steps are quicker and lower
+        top_speed = min(1.0, math.ceil((2.0 if is_biped else 3.5) * self.height * 20) / 20)
         self.forward_speed = self.forward_speed or (-top_speed, top_speed)
         self.sideways_speed = self.sideways_speed or (-top_speed / 2, top_speed / 2)
-        self.speed_tolerance = self.speed_tolerance or round(0.4 * top_speed, 3)
-        self.gait_seconds = self.gait_seconds or round(2.6 * math.sqrt(self.height / 9.81), 2)
-        self.swing_height = self.swing_height or round(0.11 * math.sqrt(self.height), 3)
+        self.speed_tolerance = self.speed_tolerance or round(0.5 * top_speed, 3)
+        self.gait_seconds = self.gait_seconds or round((2.2 if is_biped else 2.6) * math.sqrt(self.height / 9.81), 2)
+        self.swing_height = self.swing_height or round((0.085 if is_biped else 0.11) * math.sqrt(self.height), 3)
         return spec
 
     def setup(self, sim: Sim) -> None:
         assert self.joints and self.feet and self.height and self.gait_seconds and self.swing_height
-        assert (
-            isinstance(self.action_scale, dict) and self.speed_tolerance and self.forward_speed and self.sideways_speed
-        )
+        assert isinstance(self.action_scale, dict)
+        assert self.speed_tolerance and self.forward_speed and self.sideways_speed
         model, stand = sim.model, standing(sim.model)
         gait = f"gait_seconds {self.gait_seconds}, swing_height {self.swing_height} m"
         log.info("The policy acts at %.4g Hz, with %s and forward_speed %s.", 1 / sim.dt, gait, self.forward_speed)
@@ -143,9 +142,7 @@ class Velocity(LeggedTask):
         feet = np.array([stand.sensor(f"foot{i}_position").data for i in range(len(self.feet))])
         self.foot_rest = sim.tensor(feet[:, 2])
         self.footprint = sim.tensor(np.r_[feet[:, :2] - stand.body(self.base).xpos[:2], [[0, 0]]])
-        corners = (
-            sim.tensor([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]]) * 0.25 * self.height
-        )  # start noise moves a foot
+        corners = 0.25 * self.height * sim.tensor([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])  # noise moves a foot
         self._around_feet = (self.footprint[:, None] + corners).flatten(0, 1)
         self.foot_phase = sim.tensor(math.pi * _alternate(feet - feet.mean(axis=0)))
         lifts = np.zeros((len(self.feet) + 1, 3, model.nv))  # of each foot, by each joint; the last row stays zero
@@ -155,12 +152,8 @@ class Velocity(LeggedTask):
         grid = np.meshgrid(np.linspace(-0.9, 0.9, 7), np.linspace(-0.6, 0.6, 5))
         self.scan_points = sim.tensor(np.stack(grid, axis=-1).reshape(-1, 2) * math.sqrt(self.height))
 
-        own = model.body_rootid[model.geom_bodyid] == model.body(self.base).id
-        self._headroom = (
-            float(bounds(model, stand, np.flatnonzero(own))[1][:, 2].max())
-            + 0.15 * math.sqrt(self.height)
-            - self.height
-        )
+        own = np.flatnonzero(model.body_rootid[model.geom_bodyid] == model.body(self.base).id)
+        self._headroom = float(bounds(model, stand, own)[1][:, 2].max()) - self.height + 0.15 * math.sqrt(self.height)
 
         self.ground = HeightMap(sim, self.void_depth)
         x, y, z = stand.joint(self.root).qpos[:3]
@@ -313,41 +306,9 @@ class Velocity(LeggedTask):
         return markers
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
-        model, joints = sim.model, self.joints
-        stand, site = model.key(STAND).qpos, model.site(IMU)
-        imu = {"body": self.base, "pos": site.pos.tolist(), "quat": site.quat.tolist()}
-        pose = stand[self.positions.tolist()].tolist()
-        scan = {"points": self.scan_points.tolist(), "offset": self.tall, "void_depth": self.void_depth}
-        terms = {
-            "gyro": {"frame": imu, "units": "rad/s", "formula": "the base's angular velocity"},
-            "up": {"frame": imu, "units": "1", "formula": "the world's +z axis: minus the projected gravity"},
-            "joint_positions": {"joints": joints, "units": "rad or m", "formula": "qpos - offset", "offset": pose},
-            "joint_velocities": {"joints": joints, "units": "rad/s or m/s", "formula": "qvel"},
-            "last_action": {
-                "joints": joints,
-                "units": "1",
-                "formula": "the last output, within ±clip",
-                "clip": MAX_ACTION,
-            },
-            "command": {"frame": imu, "units": "m/s, m/s, rad/s", "formula": "speed along x and y, and about z"},
-            "clock": {"units": "1", "formula": "sin and cos of 2 pi * episode time / period", "period": self.stride},
-            "height_scan": {"frame": imu, "units": "m", "formula": _SCAN_FORMULA, **scan},
-        }
-        if self.can_stand:
-            fading = "times 1 - rest. At each step rest grows by dt / stopping_seconds, up to 1, while the command's "
-            fading += "norm is under stop_below; otherwise, and at the start, it is 0"
-            terms["clock"] |= {"stop_below": STOP_BELOW, "stopping_seconds": STOPPING_SECONDS}
-            terms["clock"]["formula"] = f"{terms['clock']['formula']}, {fading}"
-        qpos = {model.joint(j).name: part.tolist() for j, part in enumerate(np.split(stand, model.jnt_qposadr[1:]))}
-        qpos[self.root][:2] = self._start_position[:2].tolist()
         fall = {"max_tilt": MAX_TILT, "min_height": MIN_HEIGHT * self.tall}
-        return {
-            "observations": terms,
-            "root_joint": self.root,
-            "standing_qpos": qpos,
-            "has_own_ground": not self.terrain and mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_GEOM, FLOOR) < 0,
-            "fall": fall if type(self).terminations is Velocity.terminations else None,
-        }
+        described = describe_task(self, sim.model, self._start_position[:2].tolist(), MAX_ACTION)
+        return described | {"fall": fall if type(self).terminations is Velocity.terminations else None}
 
     def _penalty(self, values: Tensor, factor: float = 1.0) -> Tensor:
         """`-factor` times each env's sum of squares."""

@@ -130,7 +130,7 @@ def warn_if_friction_is_hidden(
     partners, friction, mix = can_collide(model) & fixed, model.geom_friction[:, 0], int(model.opt.fricmix)
     for geom, low, high in zip(geoms, lowest, highest, strict=True):
         name = model.geom(geom).name or f"geom {geom}"
-        if geom in model.pair_geom1 or geom in model.pair_geom2:
+        if geom in np.r_[model.pair_geom1, model.pair_geom2][np.tile(model.pair_dim > 1, 2)]:  # others have none
             _warn(f"The friction of {name!r} has no effect in its <pair> contacts. Randomize pair_friction instead.")
             return
         wins_tie = {mujoco.mjtFricMix.mjFRICMIX_MAX: friction > low, mujoco.mjtFricMix.mjFRICMIX_MIN: friction < high}

@@ -20,13 +20,12 @@ class Joystick:
     """
     Attributes:
         command: (num_envs, n).
-        ranges: (n, 2).
         rest: (num_envs, 1): 0 while a robot is told to move, rising to 1 as it stops. None if it never stands.
     """
 
     def __init__(self, sim: Sim, ranges: Tensor, seconds: float, can_stand: bool) -> None:
-        """A new command is drawn every so many `seconds`. With `can_stand` there are stops, if the ranges allow zero."""
-        self.ranges, (self._low, self._high) = ranges, ranges.T
+        """A command lasts `seconds`. With `can_stand` there are stops, if the ranges allow zero."""
+        self._low, self._high = ranges.T
         self.command = sim.buffer("command", len(ranges))
         self.rest = sim.buffer("unilab_rest", 1) if can_stand else None
         self._steps = max(1, round(min(seconds / sim.dt, 2**60)))

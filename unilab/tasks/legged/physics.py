@@ -8,7 +8,7 @@ import numpy as np
 from unilab.errors import ConfigError
 from unilab.robots import time_step
 from unilab.robots.anatomy import is_free
-from unilab.tasks.ground import EVERYTHING, bounds, ground_geoms
+from unilab.tasks.ground import EVERYTHING, add_ground, bounds, ground_geoms
 
 CONTROL_PERIOD = 0.02  # s
 _DECIMATIONS = (4, 5, 8, 10, 20, 40)
@@ -93,6 +93,16 @@ def set_solver(spec: mujoco.MjSpec, stiff: bool) -> list[str]:
 
 def _label(value: object) -> str:
     return value.name.partition("_")[2].lower() if hasattr(value, "name") else f"{value:g}"
+
+
+def on_flat_ground(spec: mujoco.MjSpec) -> mujoco.MjModel:
+    """A model for trials, whose only ground is a plane at height zero, where the standing pose has its soles."""
+    plane = add_ground(spec, name="unilab_trial_floor", type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 0.1])
+    model = spec.compile()
+    others = np.setdiff1d(ground_geoms(model), [model.geom(plane.name).id])
+    model.geom_contype[others] = model.geom_conaffinity[others] = 0
+    spec.delete(plane)
+    return model
 
 
 def fewest_substeps(model: mujoco.MjModel, key: int, shake: np.ndarray) -> int:

@@ -15,7 +15,7 @@ from pydantic import Field
 from unilab.config.env import MAX_SUBSTEPS, Randomize, Substeps
 from unilab.env.task import Task
 from unilab.errors import ConfigError, suggest
-from unilab.robots import actuators, anatomy, editing, stance
+from unilab.robots import actuators, anatomy, editing, legs, stance
 from unilab.robots.actuators import Damping, Stiffness
 from unilab.robots.loading import absolute, read_robot
 from unilab.robots.motors import SHORTEST_STEP, STIFFNESS_COLUMN, Motors, set_delays, set_limits
@@ -23,7 +23,7 @@ from unilab.robots.names import PerJoint, per_joint
 from unilab.tasks.ground import FLOOR, VOID_DEPTH, add_floor, ground_geoms
 from unilab.tasks.legged import physics, sensors
 from unilab.tasks.legged.servos import infer_servos
-from unilab.tasks.legged.stance_check import SECONDS, stance_problem
+from unilab.tasks.legged.stance_check import check_stance
 from unilab.tasks.terrain import Terrain
 
 log = logging.getLogger(__name__)
@@ -90,8 +90,7 @@ class LeggedTask(Task):
         self._make_servos(draft)
         self._set_contacts(draft, soles)
         self._set_time_step(draft)
-        self._try_stance(draft)
-        if self.terrain:  # only now, since the time step was tried on a flat floor
+        if self.terrain:  # only now, so that it is compiled just once
             draft.spec.delete(draft.spec.geom(FLOOR))
             self.terrain.add_to(draft.spec, self.rng)
         rows = "".join(f"\n  {name:<12}{text}" for name, text in draft.report.items())
@@ -131,8 +130,8 @@ class LeggedTask(Task):
         self.feet = self.feet or [model.body(foot).name for foot in anatomy.find_feet(model, data, base)]
         feet = [anatomy.find_body(model, name, "feet") for name in self.feet]
         anatomy.check_feet(model, base, feet)
-        changes = ["the knees bent"] if stance.bend_legs(model, data, base, feet, key is not None) else []
-        changes += ["the feet moved under the centre of mass"] if stance.balance(model, data, base, feet) else []
+        changes = ["the knees bent"] if legs.bend_legs(model, data, base, feet, key is not None) else []
+        changes += ["the feet moved under the centre of mass"] if legs.balance(model, data, base, feet) else []
 
         source = "the legs' geometry, for want of a keyframe" if key is None else f"keyframe {model.key(key).name!r}"
         source += f", with {' and '.join(changes)}" if changes and key is not None else ""
@@ -176,9 +175,7 @@ class LeggedTask(Task):
         self.joints = joints = self._choose_joints(draft, list(chosen))
 
         feet = [model.body(name).id for name in self.feet or ()]
-        by_id = {model.joint(joint).id: groups[joint] for joint in chosen}
-        by_id_servos = infer_servos(model, draft.data, by_id, feet, height)
-        servos = {model.joint(joint).name: servo for joint, servo in by_id_servos.items()}
+        servos = infer_servos(model, draft.data, {joint: groups[joint] for joint in chosen}, feet, height)
         self.kp = kp = per_joint(self.kp, {joint: servo.kp for joint, servo in servos.items()}, "task.kp")
         self.kd = kd = per_joint(self.kd, {joint: servo.kd for joint, servo in servos.items()}, "task.kd")
         scales = {joint: servos[joint].action_scale for joint in joints}
@@ -204,14 +201,11 @@ class LeggedTask(Task):
 
         motors = sum(not actuators.is_servo(model, index) for index in chosen.values())
         rows = [f"{len(joints)} driven, {len(chosen) - len(joints)} held; {motors} motors became servos"]
+        if replaced := sum(x.replaces_own and kp[joint] == x.kp for joint, x in servos.items()):
+            rows[0] += f"; {replaced} servos got other gains than the model's, to suit the robot's weight"
         for joint in dict.fromkeys([*joints, *chosen]):
             values = f"pose {pose[joint]:6.3f}  kp {kp[joint]:<6.4g} kd {kd[joint]:<6.3g}"
             role = f"action_scale {scales[joint]:.3g}" if joint in joints else "held"
-            role += (
-                "  (the model's gains do not suit its weight)"
-                if servos[joint].replaces_own and kp[joint] == servos[joint].kp
-                else ""
-            )
             rows.append(f"{joint.ljust(max(map(len, chosen)))}  {values} {role}")
         draft.report["joints"] = "\n    ".join(rows)
 
@@ -263,9 +257,10 @@ class LeggedTask(Task):
         assert isinstance(self.action_scale, dict)
         spec, model, report = draft.spec, draft.model, draft.report
         changes = [] if self.keep_solver else physics.set_solver(spec, bool(model.neq or model.jnt_stiffness.any()))
+        on_flat_ground = physics.on_flat_ground(spec)
         if self.sim_dt is None:
             shake = np.array([self.action_scale.get(actuator.target, 0) for actuator in spec.actuators])
-            self.decimation = self.decimation or physics.fewest_substeps(spec.compile(), 0, shake)
+            self.decimation = self.decimation or physics.fewest_substeps(on_flat_ground, 0, shake)
             self.sim_dt = physics.CONTROL_PERIOD / self.decimation
         if not self.decimation and physics.CONTROL_PERIOD / self.sim_dt > MAX_SUBSTEPS:
             raise ConfigError(
@@ -274,22 +269,13 @@ class LeggedTask(Task):
         self.decimation = self.decimation or max(1, round(physics.CONTROL_PERIOD / self.sim_dt))
         report["time step"] = f"sim_dt {model.opt.timestep:g} -> {self.sim_dt:g} s, decimation {self.decimation}"
         report["solver"] = f"{', '.join(changes)} (task.keep_solver=true keeps them)" if changes else "the model's"
-        spec.option.timestep = self.sim_dt
+        spec.option.timestep = on_flat_ground.opt.timestep = self.sim_dt
+        report["stance"] = check_stance(on_flat_ground)
         if self.motors:
             set_delays(
                 self.motors, {actuator.target: actuator for actuator in spec.actuators}, min(self.sim_dt, SHORTEST_STEP)
             )
             report["motors"] = ", ".join(f"{name} {x}" for name, x in vars(self.motors).items() if x is not None)
-
-    def _try_stance(self, draft: _Draft) -> None:
-        problem = stance_problem(draft.spec.compile())
-        draft.report["stance"] = f"with zero actions, {problem or f'it stands for the {SECONDS:g} s that were tried'}"
-        if problem:
-            log.warning(
-                "The robot cannot hold its standing pose: with zero actions, %s. A policy can still learn to balance. "
-                "If it does not, raise task.kp, or set task.pose.",
-                problem,
-            )
 
 
 def standing(model: mujoco.MjModel) -> mujoco.MjData:

@@ -23,9 +23,10 @@ class Servo(NamedTuple):
 
 
 def infer_servos(
-    model: mujoco.MjModel, data: mujoco.MjData, groups: dict[int, list[int]], feet: list[int], height: float
-) -> dict[int, Servo]:
-    """By joint, for `groups` of each joint's actuators. `data` is the standing pose, with the soles at height zero."""
+    model: mujoco.MjModel, data: mujoco.MjData, actuators_of: dict[str, list[int]], feet: list[int], height: float
+) -> dict[str, Servo]:
+    """By the joint's name. `data` is the standing pose, with the soles at height zero."""
+    groups = {model.joint(name).id: ids for name, ids in actuators_of.items()}
     walking = anatomy.walking_joints(model, feet)
     carrying = walking | set(anatomy.leg_joints(model, feet[0]))  # with a waist between the base and the legs
     limits = {joint: actuators.strength(model, actuators.main_actuator(model, ids)) for joint, ids in groups.items()}
@@ -46,7 +47,9 @@ def infer_servos(
             gains = given if given[1] + passive >= 0.5 * kd else (given[0], gains[1])
         stride = min(max(0.21 / math.sqrt(height), 0.25), 0.4) * unit  # a hip's swing at 1 m/s
         scale = min(stride, limits[joint] / gains[0] or stride) if joint in walking else IDLE_ACTION_SCALE * unit
-        servos[joint] = Servo(float(gains[0]), float(gains[1]), float(f"{scale:.2g}"), own[joint] not in (None, gains))
+        servos[model.joint(joint).name] = Servo(
+            float(gains[0]), float(gains[1]), float(f"{scale:.2g}"), own[joint] not in (None, gains)
+        )
     return servos
 
 
