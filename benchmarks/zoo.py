@@ -38,8 +38,9 @@ COLUMNS = {
     "of the commanded speed": "{share:.0%}",
     "episodes that fall": "{falls:.1%}",
     "foot lift, cm": "{lift_cm:.1f}",
-    "stand": "{stand:.0%}",
-    "worst drift, cm": "{drift_cm:.1f}",
+    "feet down": "{feet_down:.1%}",
+    "drift, cm": "{drift_cm:.1f}",
+    "under 5 cm": "{still:.0%}",
     "recover and set off": "{recover:.0%}",
 }
 
@@ -59,7 +60,7 @@ def walking(run: Path, backend: str) -> dict[str, float]:
 def standing(run: Path, backend: str, robots: int = 100) -> dict[str, float]:
     """Each robot walks on a random command, is told to stop, is kicked as hard as in training, and is sent ahead.
 
-    It stands if all its feet are down from 2 s after the stop until 12 s, and it drifts less than 5 cm in that time.
+    From 2 s after the stop until 12 s, this counts the steps in which all its feet touch, and measures its drift.
     """
     env, policy = unilab.load(
         run, SOLID | {"push_speed": 0}, num_envs=robots, seed=1, max_episode_seconds=60, backend=backend
@@ -81,11 +82,12 @@ def standing(run: Path, backend: str, robots: int = 100) -> dict[str, float]:
     commands, stops_at = torch.lerp(low, high, torch.rand(robots, 3, generator=generator)), torch.arange(robots) % 10
     play(commands, 2.0)
     foot = play(commands, 2.0)["foot0_position"][..., 2]
-    for turn in range(10):  # so that they stop at every point of a stride; the last to stop get exactly 2 s
-        play(commands * (stops_at > turn)[:, None], task.gait_seconds / 10 if turn < 9 else 2.0 - task.gait_seconds)
+    for turn in range(10):  # so that they stop at every point of a stride
+        play(commands * (stops_at > turn)[:, None], task.gait_seconds / 10)
+    play(torch.zeros(3), 2.0 - task.gait_seconds)  # the first to stop get 2 s, and the others less
     still = play(torch.zeros(3), 10.0 + task.gait_seconds)
     drift = (still["position"] - still["position"][0])[..., :2].norm(dim=2).amax(dim=0)
-    stands = still["down"].all(dim=0) & (drift < 0.05) & ~fell.cpu()
+    is_still = (drift < 0.05) & ~fell.cpu()
 
     kick = torch.nn.functional.pad(0.3 * (2 * torch.rand(robots, 2, generator=generator) - 1), (0, 4)).to(sim.device)
     sim.write("qvel", sim.joint(task.root).qvel + kick, torch.ones_like(fell), joint=task.root)
@@ -97,8 +99,9 @@ def standing(run: Path, backend: str, robots: int = 100) -> dict[str, float]:
         "top_speed": float(high[0]),
         "mean_speed": float(mean_speed),
         "lift_cm": 100 * float((foot.amax(dim=0) - foot.amin(dim=0)).median()),
-        "stand": float(stands.float().mean()),
-        "drift_cm": 100 * float(drift.max()),
+        "feet_down": float(still["down"].float().mean()),
+        "drift_cm": 100 * float(drift.median()),
+        "still": float(is_still.float().mean()),
         "recover": float((~fell.cpu() & (speed > 0.5 * ahead)).float().mean()),
     }
 

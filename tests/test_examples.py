@@ -78,7 +78,7 @@ def test_the_docs_training_commands_and_preset_are_accepted(monkeypatch, tmp_pat
     for words in commands:
         words = [word for word in words if not word.startswith(("-", "hydra")) and word != "backend=mjwarp"]
         words = [re.sub(r"(resume|init_from|teacher)=.*", r"\1=tests/fixtures/run_v1", word) for word in words]
-        assert all(training_config(job, None).iterations for job in sweep(words))
+        assert all(training_config(job, None).iterations != 0 for job in sweep(words))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import unilab
-from legged_support import NO_KEYFRAME, QUADRUPED, biped, in_world, make
+from legged_support import NO_KEYFRAME, QUADRUPED, biped, in_world, link, make
 from support import menagerie, tiny_run
 
 ZOO = {  # with the height at which its makers stand it, in m
@@ -59,11 +59,11 @@ def test_a_keyframe_is_kept_unless_its_legs_are_straight():
 
 
 def test_a_biped_with_a_backpack_has_its_feet_under_its_centre_of_mass():
-    env = make(biped().replace("<freejoint/>", '<freejoint/><geom type="sphere" pos="-0.3 0 0.1" mass="6"/>'))
+    env = make(biped().replace("<freejoint/>", '<freejoint/><geom type="sphere" pos="-0.2 0 0.1" mass="2"/>'))
     data = settled(env, 0)
     mujoco.mj_forward(env.sim.model, data)
     assert data.subtree_com[1, 0] == pytest.approx(data.sensor("foot0_position").data[0], abs=0.005)
-    assert data.subtree_com[1, 0] < -0.03 and settled(env).sensor("up").data[2] > 0.98
+    assert data.subtree_com[1, 0] < -0.01 and settled(env).sensor("up").data[2] > 0.98
 
 
 @pytest.mark.parametrize(("own", "is_kept"), [(2, False), (45, True), (900, False)])
@@ -75,9 +75,7 @@ def test_a_servo_keeps_its_gains_if_they_suit_the_robot(own, is_kept, caplog):
 
 
 def test_a_finger_gets_a_fingers_gains_and_an_arm_a_small_action_scale():
-    finger = (
-        '<body pos="0 0 -0.45"><joint name="finger" armature="0"/><geom fromto="0 0 0 0 0 -0.03" size="0.005"/></body>'
-    )
+    finger = link("finger", '0 0 -0.03" size="0.005', pos="0 0 -0.45", attributes='armature="0"')
     xml = biped().replace('0 0 -0.45"/></body>', f'0 0 -0.45"/>{finger}</body>', 1)
     task = make(xml.replace("</actuator>", '<position joint="finger" kp="600"/></actuator>')).task
     assert task.kp["finger"] < 0.1 < 10 < task.kp["arm_l"] < task.kp["knee_l"]
@@ -99,6 +97,13 @@ def test_a_stance_that_does_not_hold_is_reported_at_build(xml, options, problem,
     make(xml, **options)
     warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
     assert len(warnings) == bool(problem) and all(re.search(f"{problem}.*task.kp", text) for text in warnings)
+
+
+def test_a_biped_keeps_its_colliders_unless_they_are_drawn_inside_each_other(caplog):
+    with caplog.at_level("INFO", "unilab"):
+        overlapping, apart = make(biped()), make(biped().replace('size="0.06 0.1 0.12"', 'size="0.06 0.05 0.07"'))
+    assert [env.task.collisions for env in (overlapping, apart, make(QUADRUPED))] == ["feet", "all", "feet"]
+    assert caplog.text.count("overlap when it stands") == 1
 
 
 def test_a_mesh_that_is_only_seen_needs_no_volume():

@@ -74,7 +74,7 @@ class Velocity(LeggedTask):
     reward_weights: dict[str, float] = {
         "alive": 1.5,
         "track_velocity": 4.0,
-        "track_yaw": 1.5,
+        "track_yaw": 2.0,
         "gait": 1.0,
         "foot_lift": 2.5,
         "slip": 0.2,
@@ -96,7 +96,8 @@ class Velocity(LeggedTask):
         self.sideways_speed = self.sideways_speed or (-top_speed / 2, top_speed / 2)
         self.speed_tolerance = self.speed_tolerance or round(0.5 * top_speed, 3)
         self.gait_seconds = self.gait_seconds or round((2.2 if is_biped else 2.6) * math.sqrt(self.height / 9.81), 2)
-        self.swing_height = self.swing_height or round((0.085 if is_biped else 0.11) * math.sqrt(self.height), 3)
+        lift = min(0.085 * math.sqrt(self.height), 0.13 * self.height) if is_biped else 0.11 * math.sqrt(self.height)
+        self.swing_height = self.swing_height or round(lift, 3)
         return spec
 
     def setup(self, sim: Sim) -> None:
@@ -192,8 +193,9 @@ class Velocity(LeggedTask):
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         swing = (self._clock(sim) + self.foot_phase).sin()  # positive while a foot should be in the air
-        if self._rest is not None:
-            swing = swing.lerp(self._mid_stance, self._rest)
+        change = sim.action - sim.last_action
+        if self._rest is not None:  # at rest, every foot belongs on the ground, and trembling costs 9 times as much
+            swing, change = swing.lerp(self._mid_stance, self._rest), change.addcmul_(change, self._rest, value=2)
         contact, per_foot, per_joint = self._contacts.touching, 1 / swing.shape[1], 1 / self.num_actions
         off_arc = swing.sub(self._foot_heights(), alpha=1 / self.lift).clamp(-0.7, 1.2) * (swing > 0)
         sag = self.base_height - self.tall
@@ -211,7 +213,7 @@ class Velocity(LeggedTask):
             "bounce": self._penalty(sim.sensor("velocity")[:, 2]),
             "wobble": self._penalty(sim.sensor("gyro")[:, :2]),
             "pose": self._penalty(self._joint_offsets(sim), per_joint),
-            "action_rate": self._penalty(sim.action - sim.last_action, per_joint),
+            "action_rate": self._penalty(change, per_joint),
             "torque": self._penalty(self._driven.torque, 1 / self.usual_torque**2),
         }
 

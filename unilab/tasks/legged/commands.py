@@ -13,7 +13,7 @@ STOP_BELOW = 0.03
 STOPPING_SECONDS = 1.0
 """Told to stand, a robot takes ever smaller steps for this long."""
 # In the time between two commands: how many stops there are, and the share of it that a stand lasts. Both on average.
-_STOPS, _STOP_LENGTH = 0.5, 0.2
+_STOPS, _STOP_LENGTH = 0.5, 0.3
 
 
 class Joystick:

@@ -1,5 +1,6 @@
 """Prepares a legged robot's scene for speed: its ground, its colliders, its solver and its time step."""
 
+import copy
 from collections.abc import Sequence
 
 import mujoco
@@ -40,6 +41,19 @@ def has_ground(model: mujoco.MjModel, data: mujoco.MjData, base: int, height: fl
     under = ((low <= data.xpos[base]) & (data.xpos[base] <= high))[:, :2].all(axis=1)
     is_wide = ((high - low)[:, :2] >= 3 * height).all(axis=1)
     return bool((under | is_wide | (model.geom_type[geoms] == mujoco.mjtGeom.mjGEOM_PLANE)).any())
+
+
+def own_overlap(model: mujoco.MjModel, stand: mujoco.MjData, base: int) -> str | None:
+    """Two of the robot's bodies whose colliders are drawn inside each other, as they often are in a URDF."""
+    model = copy.copy(model)
+    model.opt.disableflags &= ~int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
+    data = mujoco.MjData(model)
+    data.qpos[:] = stand.qpos
+    mujoco.mj_fwdPosition(model, data)
+    for bodies in model.geom_bodyid[data.contact.geom[data.contact.dist < -1e-3]]:
+        if (model.body_rootid[bodies] == base).all():
+            return " and ".join(model.body(body).name for body in bodies)
+    return None
 
 
 def set_colliders(

@@ -229,7 +229,11 @@ class LeggedTask(Task):
         spec, model, report, geoms = draft.spec, draft.model, draft.report, list(draft.spec.geoms)
         ground, feet = [geoms[geom] for geom in ground_geoms(model)], [geoms[geom] for geom in soles]
         others = [geoms[geom] for geom in np.setdiff1d(anatomy.solid_geoms(model, draft.base), soles)]
-        self.collisions = self.collisions or ("all" if len(self.feet or ()) <= 2 else "feet")
+        overlap = None
+        if self.collisions is None:
+            is_biped = len(self.feet or ()) <= 2
+            overlap = physics.own_overlap(model, draft.data, draft.base) if is_biped else None
+            self.collisions = "all" if is_biped and not overlap else "feet"
         physics.set_colliders(spec, ground, feet, others, self.collisions == "feet")
         solid = [""] if self.terrain else [x.name for x in ground if x.type != mujoco.mjtGeom.mjGEOM_PLANE]
         for geom in ground if self.terrain else ():
@@ -243,6 +247,7 @@ class LeggedTask(Task):
             f"{len(soles)} on the feet, with a friction of {feet[0].friction[0]:g}; {len(others)} others "
         )
         report["colliders"] += "are off (task.collisions=all keeps them)" if self.collisions == "feet" else "are on"
+        report["colliders"] += f", since {overlap} overlap when it stands" if overlap else ""
         if self.randomize is None:
             self.randomize = _usual_randomization(draft, [geom.name for geom in feet], self.height or 0)
         sized = [x.names for x in self.randomize if x.field == "geom_size"]
