@@ -1,5 +1,4 @@
 # unilab train task=examples/long_strides.py:LongStrides task.robot=menagerie:unitree_go1
-import unilab
 from unilab.tasks.velocity import Velocity
 
 
@@ -17,10 +16,6 @@ class LongStrides(Velocity):
     def observe(self, sim):  # a new observation
         groups = super().observe(sim)
         return groups | {"policy": groups["policy"] | {"torques": self.walker.joints().torque}}
-
-    def mirror_symmetry(self, sim):  # these additions treat both sides alike; torques mirror as actions do
-        usual = super().mirror_symmetry(sim)
-        return usual and unilab.Symmetry(usual.action, {**usual.observations, "torques": usual.action})
 
     def advance(self, sim, terminated, truncated):  # a curriculum: commands grow to full size over 1,000 steps
         self.command_ranges.copy_(self.full_ranges * (0.3 + 0.7 * sim.total_steps / 1000).clamp(max=1))

@@ -108,9 +108,9 @@ class Velocity(LeggedTask):
         gait = f"gait_seconds {self.gait_seconds}, swing_height {self.swing_height} m"
         log.info("The policy acts at %.4g Hz, with %s and forward_speed %s.", 1 / sim.dt, gait, self.forward_speed)
         self.training_iterations = 400 if len(self.feet) > 2 else 1300  # to balance takes longer to learn
-        self._sharpness = 1 / self.speed_tolerance
         self.root = model.joint(model.body(self.base).jntadr[0]).name
         self.tall, self.stride, self.lift = self.height, self.gait_seconds, self.swing_height
+        self._phase_per_step = 2 * math.pi * sim.dt / self.stride
         self.usual_torque = float(model.body(self.base).subtreemass[0]) * 9.81 * self.height
 
         self.walker = Robot(sim, base=self.base, keyframe=STAND)
@@ -170,6 +170,7 @@ class Velocity(LeggedTask):
         self.episode_error = sim.buffer("episode_error")
         self.base_height = sim.buffer("base_height")
         self._zero, self._mid_stance = sim.tensor(0.0), sim.tensor(-2 / math.pi)
+        self._sharpness = sim.tensor([-1 / self.speed_tolerance, -1.5])
         widths = {"joint_positions": len(joints), "joint_velocities": len(joints), "height_scan": len(self.scan_points)}
         self._hidden = ["height_scan"] if self.height_scan in (False, "critic") else []  # from the policy
         self._noise_widths = {x: widths.get(x, 3) for x in NOISE if x not in self._hidden}
@@ -192,19 +193,20 @@ class Velocity(LeggedTask):
         return {"fell": (sim.sensor("up")[:, 2] < math.cos(MAX_TILT)) | (self.base_height < MIN_HEIGHT * self.tall)}
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
-        swing = (self._clock(sim) + self.foot_phase).sin()  # positive while a foot should be in the air
+        phase = self.foot_phase.add(sim.episode_step[:, None], alpha=self._phase_per_step)
+        swing = phase.sin()  # positive while a foot should be in the air
         change = sim.action - sim.last_action
         if self._rest is not None:  # at rest, every foot belongs on the ground, and trembling costs 9 times as much
             swing, change = swing.lerp(self._mid_stance, self._rest), change.addcmul_(change, self._rest, value=2)
         contact, per_foot, per_joint = self._contacts.touching, 1 / swing.shape[1], 1 / self.num_actions
         off_arc = swing.sub(self._foot_heights(), alpha=1 / self.lift).clamp(-0.7, 1.2) * (swing > 0)
-        sag = self.base_height - self.tall
+        tracking, sag = (self._sharpness * self.error).exp(), self.base_height - self.tall
         if self.ground.level is None:  # striding over a gap is not a leap of its depth
             sag = sag.clamp(max=self.tall)
         return {
             "alive": torch.ones_like(self.base_height),
-            "track_velocity": (-self._sharpness * self.error[:, 0]).exp(),
-            "track_yaw": (-1.5 * self.error[:, 1]).exp(),
+            "track_velocity": tracking[:, 0],
+            "track_yaw": tracking[:, 1],
             "gait": torch.where(contact, -swing, swing).mean(dim=1),
             "foot_lift": self._penalty(off_arc, per_foot),
             "slip": self._penalty(self._feet("velocity")[..., :2] * contact[..., None], per_foot),
@@ -222,11 +224,10 @@ class Velocity(LeggedTask):
         return metrics | ({"terrain_level": self.curriculum.level.float()} if self.curriculum else {})
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
-        running = ~(terminated | truncated)
-        self._joystick.advance(sim, running)
+        self._joystick.advance(sim, ended := terminated | truncated)
         push(sim, self.root, self.push_speed, self.push_seconds)
         if self.curriculum:
-            self.curriculum.keep_on_tile(sim, running)
+            self.curriculum.keep_on_tile(sim, ~ended)
             self.curriculum.update(sim, truncated & (self.episode_error < 0.35 * sim.episode_step), terminated)
 
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
@@ -326,7 +327,7 @@ class Velocity(LeggedTask):
         return dict(zip(self._noise_widths, values.split(list(self._noise_widths.values()), dim=1), strict=True))
 
     def _clock(self, sim: Sim) -> Tensor:
-        return sim.episode_step[:, None] * (2 * math.pi * sim.dt / self.stride)
+        return sim.episode_step[:, None] * self._phase_per_step
 
     def _joint_offsets(self, sim: Sim) -> Tensor:
         return self._driven.position - self.stand_joints

@@ -33,22 +33,23 @@ class Joystick:
         self._is_steered, self._held = sim.tensor(False, torch.bool), torch.zeros_like(self.command)
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
-        self._draw(sim, mask[:, None])
+        torch.where(mask[:, None], self._drawn(sim), self.command, out=self.command)
         self._hold()
 
-    def advance(self, sim: Sim, running: Tensor) -> None:
-        due = (running & (sim.episode_step % self._steps == 0))[:, None]
+    def advance(self, sim: Sim, ended: Tensor) -> None:
+        stays = ended.logical_or(sim.episode_step % self._steps)[:, None]
         if self.rest is None:
-            self._draw(sim, due)
+            torch.where(stays, self.command, self._drawn(sim), out=self.command)
             self._hold()
             return
         # Stops begin and end at random, so that a policy meets them at every point of its stride.
         chance = sim.uniform(0.0, 1.0, self.rest.shape)
-        self._draw(sim, due | (chance * self.rest > 1 - 1 / max(2.0, _STOP_LENGTH * self._steps)))
+        stays &= chance * self.rest <= 1 - 1 / max(2.0, _STOP_LENGTH * self._steps)
+        torch.where(stays, self.command, self._drawn(sim), out=self.command)
         self.command.masked_fill_(chance < self._stop_chance, 0.0)
         self._hold()
         is_stopped = self.command.norm(dim=1, keepdim=True) < STOP_BELOW
-        self.rest.add_(sim.dt / STOPPING_SECONDS).clamp_(max=1).mul_(is_stopped)
+        torch.minimum(self.rest + sim.dt / STOPPING_SECONDS, is_stopped, out=self.rest)
 
     def leave_out_stops(self) -> None:
         self._stop_chance.zero_()
@@ -72,8 +73,8 @@ class Joystick:
             )
         return values
 
-    def _draw(self, sim: Sim, mask: Tensor) -> None:
-        torch.where(mask, sim.uniform(self._low, self._high, self.command.shape), self.command, out=self.command)
+    def _drawn(self, sim: Sim) -> Tensor:
+        return sim.uniform(self._low, self._high, self.command.shape)
 
     def _hold(self) -> None:
         torch.where(self._is_steered, self._held, self.command, out=self.command)
