@@ -99,6 +99,12 @@ def test_a_stance_that_does_not_hold_is_reported_at_build(xml, options, problem,
     assert len(warnings) == bool(problem) and all(re.search(f"{problem}.*task.kp", text) for text in warnings)
 
 
+def test_a_biped_that_sags_off_its_feet_has_its_ankles_turned_until_it_stands(caplog):
+    with caplog.at_level("INFO", "unilab"):
+        env = make(biped().replace("<freejoint/>", '<freejoint/><geom type="sphere" pos="-0.3 0 0.1" mass="6"/>'))
+    assert "ankles then turned" in caplog.text and settled(env).sensor("up").data[2] > 0.97
+
+
 def test_a_biped_keeps_its_colliders_unless_they_are_drawn_inside_each_other(caplog):
     with caplog.at_level("INFO", "unilab"):
         overlapping, apart = make(biped()), make(biped().replace('size="0.06 0.1 0.12"', 'size="0.06 0.05 0.07"'))

@@ -90,13 +90,11 @@ class Velocity(LeggedTask):
     def build(self) -> mujoco.MjSpec:
         spec = super().build()
         assert self.height and self.feet
-        is_biped = len(self.feet) <= 2  # it keeps its balance by stepping, so its steps are quicker and lower
-        top_speed = min(1.0, math.ceil((2.0 if is_biped else 3.5) * self.height * 20) / 20)
-        self.forward_speed = self.forward_speed or (-top_speed, top_speed)
-        self.sideways_speed = self.sideways_speed or (-top_speed / 2, top_speed / 2)
-        self.speed_tolerance = self.speed_tolerance or round(0.5 * top_speed, 3)
-        self.gait_seconds = self.gait_seconds or round((2.2 if is_biped else 2.6) * math.sqrt(self.height / 9.81), 2)
-        lift = min(0.085 * math.sqrt(self.height), 0.13 * self.height) if is_biped else 0.11 * math.sqrt(self.height)
+        speed, seconds, lift = _usual_gait(self.height, len(self.feet))
+        self.forward_speed = self.forward_speed or (-speed, speed)
+        self.sideways_speed = self.sideways_speed or (-speed / 2, speed / 2)
+        self.speed_tolerance = self.speed_tolerance or speed / 2
+        self.gait_seconds = self.gait_seconds or round(seconds, 2)
         self.swing_height = self.swing_height or round(lift, 3)
         return spec
 
@@ -293,15 +291,15 @@ class Velocity(LeggedTask):
 
     def draw_markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
         base, heading = sim.sensor("position"), sim.sensor("forward")
-        above = torch.cat([base[:, :2], base[:, 2:] + self._headroom], dim=1)
 
-        def arrow(velocity: Tensor, color: tuple[float, float, float]) -> Arrow:
+        def arrow(velocity: Tensor, raised: float, color: tuple[float, float, float]) -> Arrow:
+            above = torch.cat([base[:, :2], base[:, 2:] + self._headroom + raised * self.tall], dim=1)
             vector = torch.nn.functional.pad(_turned(velocity[:, None, :2], heading)[:, 0], (0, 1))
             return Arrow(above, math.sqrt(self.tall) * vector, 0.025 * self.tall, color)
 
         markers: dict[str, Arrow | Sphere] = {
-            "commanded velocity": arrow(self.command, (0.1, 0.8, 0.2)),
-            "true velocity": arrow(sim.sensor("velocity"), (0.1, 0.4, 1.0)),
+            "commanded velocity": arrow(self.command, 0.06, (0.1, 0.8, 0.2)),
+            "true velocity": arrow(sim.sensor("velocity"), 0.0, (0.1, 0.4, 1.0)),
         }
         if self.height_scan:
             points = base[:, None, :2] + _turned(self.scan_points, heading)
@@ -338,6 +336,16 @@ class Velocity(LeggedTask):
 
     def _foot_heights(self) -> Tensor:
         return self.ground.clearance(self._feet("position")) - self.foot_rest
+
+
+def _usual_gait(height: float, num_feet: int) -> tuple[float, float, float]:
+    """The top speed in m/s, the seconds of a stride, and the swing height in m."""
+    pendulum_time = math.sqrt(height / 9.81)
+    if num_feet > 2:
+        return min(1.0, math.ceil(70 * height) / 20), 2.6 * pendulum_time, 0.11 * math.sqrt(height)
+    # A biped keeps its balance by stepping, and sways from side to side for as long as it stands on one foot.
+    seconds = min(2.2 * pendulum_time, 0.58 * height**0.25)
+    return min(1.0, math.ceil(40 * height) / 20), seconds, min(0.085 * math.sqrt(height), 0.13 * height)
 
 
 def _alternate(feet: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from unilab.config.env import MAX_SUBSTEPS, Randomize, Substeps
+from unilab.config.task_settings import setting_names
 from unilab.env.task import Task
 from unilab.errors import ConfigError, suggest
 from unilab.robots import actuators, anatomy, editing, legs, stance
@@ -23,7 +24,7 @@ from unilab.robots.names import PerJoint, per_joint
 from unilab.tasks.ground import FLOOR, VOID_DEPTH, add_floor, ground_geoms
 from unilab.tasks.legged import physics, sensors
 from unilab.tasks.legged.servos import infer_servos
-from unilab.tasks.legged.stance_check import check_stance
+from unilab.tasks.legged.stance_check import SECONDS, ankle_trim, stance_problem
 from unilab.tasks.terrain import Terrain
 
 log = logging.getLogger(__name__)
@@ -85,17 +86,36 @@ class LeggedTask(Task):
     randomize: list[Randomize] | None = None  # type: ignore[assignment]
 
     def build(self) -> mujoco.MjSpec:
-        draft = self._load()
-        soles = self._measure(draft, feet=self._stand(draft))
-        self._make_servos(draft)
-        self._set_contacts(draft, soles)
-        self._set_time_step(draft)
+        given = {name: getattr(self, name) for name in setting_names(type(self))}
+        draft, trial = self._infer()
+        problem, feet = stance_problem(trial), [trial.body(name).id for name in self.feet or ()]
+        if problem and given["pose"] is None and (trim := ankle_trim(trial, feet)):
+            assert isinstance(self.pose, dict)
+            source, pose = draft.report["pose"], {name: x + trim.get(name, 0.0) for name, x in self.pose.items()}
+            vars(self).update(given | {"pose": pose})
+            draft, trial = self._infer()
+            problem, draft.report["pose"] = (
+                stance_problem(trial),
+                f"{source}; the ankles then turned to keep it upright",
+            )
+        draft.report["stance"] = f"with zero actions, {problem or f'it stands for the {SECONDS:g} s that were tried'}"
+        if problem:
+            advice = "A policy can still learn to balance. If it does not, raise task.kp, or set task.pose."
+            log.warning("The robot cannot hold its standing pose: with zero actions, %s. %s", problem, advice)
         if self.terrain:  # only now, so that it is compiled just once
             draft.spec.delete(draft.spec.geom(FLOOR))
             self.terrain.add_to(draft.spec, self.rng)
         rows = "".join(f"\n  {name:<12}{text}" for name, text in draft.report.items())
         log.info("Robot %s. A task.KEY setting replaces what was inferred.%s", self.robot or _DEFAULT_ROBOT, rows)
         return draft.spec
+
+    def _infer(self) -> tuple[_Draft, mujoco.MjModel]:
+        """The scene, and the same robot on flat ground."""
+        draft = self._load()
+        soles = self._measure(draft, feet=self._stand(draft))
+        self._make_servos(draft)
+        self._set_contacts(draft, soles)
+        return draft, self._set_time_step(draft)
 
     def _load(self) -> _Draft:
         spec = read_robot(self.robot or _DEFAULT_ROBOT, floating=True)
@@ -258,7 +278,7 @@ class LeggedTask(Task):
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         report["randomize"] = ", ".join(f"{x.field} {x.op} {list(x.range)}" for x in self.randomize) or "nothing"
 
-    def _set_time_step(self, draft: _Draft) -> None:
+    def _set_time_step(self, draft: _Draft) -> mujoco.MjModel:
         assert isinstance(self.action_scale, dict)
         spec, model, report = draft.spec, draft.model, draft.report
         changes = [] if self.keep_solver else physics.set_solver(spec, bool(model.neq or model.jnt_stiffness.any()))
@@ -275,12 +295,12 @@ class LeggedTask(Task):
         report["time step"] = f"sim_dt {model.opt.timestep:g} -> {self.sim_dt:g} s, decimation {self.decimation}"
         report["solver"] = f"{', '.join(changes)} (task.keep_solver=true keeps them)" if changes else "the model's"
         spec.option.timestep = on_flat_ground.opt.timestep = self.sim_dt
-        report["stance"] = check_stance(on_flat_ground)
         if self.motors:
             set_delays(
                 self.motors, {actuator.target: actuator for actuator in spec.actuators}, min(self.sim_dt, SHORTEST_STEP)
             )
             report["motors"] = ", ".join(f"{name} {x}" for name, x in vars(self.motors).items() if x is not None)
+        return on_flat_ground
 
 
 def standing(model: mujoco.MjModel) -> mujoco.MjData:
