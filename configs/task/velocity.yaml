@@ -8,4 +8,4 @@ tuned:
     ppo: {hidden_dims: [128, 128], steps_per_env: 12, lam: 0.9, init_std: 0.5, reward_scale: 0.05, gamma: 0.98, desired_kl: 0.03, entropy_coef: 0.004}
   gpu:
     env: {num_envs: 4096}
-    ppo: {hidden_dims: [256, 128, 128], init_std: 0.5, reward_scale: 0.05, gamma: 0.98, desired_kl: 0.02, entropy_coef: 0.002}
+    ppo: {hidden_dims: [256, 128, 128], steps_per_env: 12, lam: 0.9, init_std: 0.5, reward_scale: 0.05, gamma: 0.98, desired_kl: 0.03, entropy_coef: 0.004}
