@@ -8,6 +8,7 @@ finds them and carries on. Every score is taken with all of the robot's collider
 
 import argparse
 import json
+import math
 import re
 import tempfile
 from pathlib import Path
@@ -40,7 +41,8 @@ COLUMNS = {
     "foot lift, cm": "{lift_cm:.1f}",
     "feet down": "{feet_down:.1%}",
     "drift, cm": "{drift_cm:.1f}",
-    "under 5 cm": "{still:.0%}",
+    "drift under 5 cm": "{still:.0%}",
+    "sway, cm": "{sway_cm:.1f}",
     "recover and set off": "{recover:.0%}",
 }
 
@@ -60,7 +62,8 @@ def walking(run: Path, backend: str) -> dict[str, float]:
 def standing(run: Path, backend: str, robots: int = 100) -> dict[str, float]:
     """Each robot walks on a random command, is told to stop, is kicked as hard as in training, and is sent ahead.
 
-    From 2 s after the stop until 12 s, this counts the steps in which all its feet touch, and measures its drift.
+    From 2 s after the stop until 12 s, this counts the steps in which all its feet touch. Its drift is how far its
+    base has moved by the end of that time, and its sway the furthest that it was in between.
     """
     env, policy = unilab.load(
         run, SOLID | {"push_speed": 0}, num_envs=robots, seed=1, max_episode_seconds=60, backend=backend
@@ -82,12 +85,14 @@ def standing(run: Path, backend: str, robots: int = 100) -> dict[str, float]:
     commands, stops_at = torch.lerp(low, high, torch.rand(robots, 3, generator=generator)), torch.arange(robots) % 10
     play(commands, 2.0)
     foot = play(commands, 2.0)["foot0_position"][..., 2]
+    turn_steps = math.ceil(task.gait_seconds / 10 / env.dt)
     for turn in range(10):  # so that they stop at every point of a stride
-        play(commands * (stops_at > turn)[:, None], task.gait_seconds / 10)
-    play(torch.zeros(3), 2.0 - task.gait_seconds)  # the first to stop get 2 s, and the others less
-    still = play(torch.zeros(3), 10.0 + task.gait_seconds)
-    drift = (still["position"] - still["position"][0])[..., :2].norm(dim=2).amax(dim=0)
-    is_still = (drift < 0.05) & ~fell.cpu()
+        play(commands * (stops_at > turn)[:, None], turn_steps * env.dt)
+    after = play(torch.zeros(3), 12.0)
+    since_stop = (10 - stops_at) * turn_steps
+    window = round(2.0 / env.dt) - since_stop + torch.arange(round(10.0 / env.dt) + 1)[:, None], torch.arange(robots)
+    moved = (after["position"][window] - after["position"][window][0])[..., :2].norm(dim=2)
+    is_still = (moved[-1] < 0.05) & ~fell.cpu()
 
     kick = torch.nn.functional.pad(0.3 * (2 * torch.rand(robots, 2, generator=generator) - 1), (0, 4)).to(sim.device)
     sim.write("qvel", sim.joint(task.root).qvel + kick, torch.ones_like(fell), joint=task.root)
@@ -99,8 +104,9 @@ def standing(run: Path, backend: str, robots: int = 100) -> dict[str, float]:
         "top_speed": float(high[0]),
         "mean_speed": float(mean_speed),
         "lift_cm": 100 * float((foot.amax(dim=0) - foot.amin(dim=0)).median()),
-        "feet_down": float(still["down"].float().mean()),
-        "drift_cm": 100 * float(drift.median()),
+        "feet_down": float(after["down"][window].float().mean()),
+        "drift_cm": 100 * float(moved[-1].median()),
+        "sway_cm": 100 * float(moved.amax(dim=0).median()),
         "still": float(is_still.float().mean()),
         "recover": float((~fell.cpu() & (speed > 0.5 * ahead)).float().mean()),
     }

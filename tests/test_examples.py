@@ -1,3 +1,4 @@
+import json
 import re
 import shlex
 import shutil
@@ -89,6 +90,15 @@ def test_the_docs_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), flags=re.M)
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+@pytest.mark.slow
+def test_the_zoo_benchmark_trains_and_scores_a_robot():
+    result = python(ROOT / "benchmarks/zoo.py", "unilab:quadruped", "--json", "zoo.json")
+    assert result.returncode == 0, result.stderr
+    (row,) = json.loads(Path("zoo.json").read_text())
+    assert row["share"] < 0.2 and row["falls"] <= 0.01 and row["env_steps_millions"] <= 2.5
+    assert row["feet_down"] > 0.99 and row["still"] == row["recover"] == 1
 
 
 def test_the_benchmark_runs():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import legged_support
 import unilab
 from support import ROOT, assert_same, constant, host_reads, only, rollout, tiny_run
 from unilab.tasks.velocity import Velocity
@@ -88,6 +89,17 @@ def test_standing_is_rewarded_for_feet_that_are_down():
     stand(env, 1)
     rewards = env.task.rewards(env.sim)
     assert rewards["gait"][:2].tolist() == pytest.approx([2 / np.pi, -2 / np.pi]) and not rewards["foot_lift"].any()
+
+
+def test_a_biped_at_rest_pays_for_leaning_off_its_feet():
+    env = legged_support.make(legged_support.biped(), max_episode_seconds=5)
+    env.task.steer([0, 0, 0])
+    stand(env, 51)
+    upright = env.sim.tensor(env.sim.model.key_qpos[0]).repeat(4, 1)
+    upright[1, 3:7], upright[2, 3:7] = torch.tensor([0, 0, 0, 1]), torch.tensor([np.cos(0.025), 0, np.sin(0.025), 0])
+    env.sim.write("qpos", upright, only(env, 0, 1, 2))  # facing ahead, facing back, and pitched by 0.05 rad
+    sway = env.task.rewards(env.sim)["standing_sway"]
+    assert sway[:3].tolist() == pytest.approx([0, 0, -20 * 0.05], abs=0.05)
 
 
 def test_stops_come_at_every_point_of_a_stride_and_end_again():

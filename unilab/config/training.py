@@ -88,6 +88,7 @@ class PpoCfg(OnPolicyCfg, _WithCritic):
     clip: Annotated[float, Field(gt=0, le=1e12)]
     entropy_coef: _Weight
     value_coef: _Weight
+    entropy_half_life: Annotated[float, Field(gt=0)] | None = None
     symmetry: bool = False
 
 

@@ -143,6 +143,7 @@ class Velocity(LeggedTask):
         self.footprint = sim.tensor(np.r_[feet[:, :2] - stand.body(self.base).xpos[:2], [[0, 0]]])
         corners = 0.25 * self.height * sim.tensor([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])  # noise moves a foot
         self._around_feet = (self.footprint[:, None] + corners).flatten(0, 1)
+        self._over_feet = sim.tensor((stand.sensor("position").data - feet.mean(axis=0))[None, :2])
         self.foot_phase = sim.tensor(math.pi * _alternate(feet - feet.mean(axis=0)))
         lifts = np.zeros((len(self.feet) + 1, 3, model.nv))  # of each foot, by each joint; the last row stays zero
         for index in range(len(self.feet)):
@@ -201,7 +202,7 @@ class Velocity(LeggedTask):
         tracking, sag = (self._sharpness * self.error).exp(), self.base_height - self.tall
         if self.ground.level is None:  # striding over a gap is not a leap of its depth
             sag = sag.clamp(max=self.tall)
-        return {
+        terms = {
             "alive": torch.ones_like(self.base_height),
             "track_velocity": tracking[:, 0],
             "track_yaw": tracking[:, 1],
@@ -216,6 +217,11 @@ class Velocity(LeggedTask):
             "action_rate": self._penalty(change, per_joint),
             "torque": self._penalty(self._driven.torque, 1 / self.usual_torque**2),
         }
+        if self._rest is not None and swing.shape[1] <= 2:  # a biped must hold itself over its feet
+            middle = self._feet("position")[..., :2].mean(dim=1) + _turned(self._over_feet, sim.sensor("forward"))[:, 0]
+            lean = (sim.sensor("position")[:, :2] - middle).norm(dim=1) / self.tall
+            terms["standing_sway"] = -20 * self._rest[:, 0] * lean.clamp(max=0.1)
+        return terms
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
         metrics = {"tracking_error": self.error[:, 0], "yaw_error": self.error[:, 1]}

@@ -8,7 +8,7 @@ from rsl_rl.algorithms import PPO
 from tensordict import TensorDict
 
 import unilab
-from support import ROOT, Busy, build, checkpoint, learner_for
+from support import ROOT, Busy, build, checkpoint, learner_for, tiny_run
 from unilab.learning.networks.models import Normalizer
 from unilab.learning.runs.checkpoint import open_checkpoint
 from unilab.learning.runs.migrations import ppo_state_from_rsl_rl
@@ -169,3 +169,17 @@ def test_a_released_checkpoint_migrates_whole(kind):
         assert all(torch.equal(now[f"{name}.{key}"], x) for key, x in was["state"][number].items())
     memories = [torch.utils._pytree.tree_leaves(x["ranks"][0]["learner"]) for x in (old, new)]
     torch.testing.assert_close([x[0] for x in memories[0] if x is not None], memories[1])
+
+
+@pytest.mark.parametrize(
+    "engine", [{}, {"backend": "mjwarp", "device": "cpu", "graphs": "on"}], ids=["eager", "replayed"]
+)
+def test_the_entropy_bonus_halves_in_its_half_life(engine):
+    """So the first iteration, at 0.4 with a half-life of 1, is one at 0.2. The second is not."""
+    settings = {"fading": {"entropy_coef": 0.4, "entropy_half_life": 1}, "fixed": {"entropy_coef": 0.2}}
+    for name, algo in settings.items():
+        tiny_run(env=engine, algo=algo, iterations=2, checkpoint_interval=1, run_dir=name)
+    first, second = (
+        [checkpoint(name, i)["learner"]["actor_state_dict"]["log_std"] for name in settings] for i in (1, 2)
+    )
+    assert torch.equal(*first) and second[0] < second[1]

@@ -9,6 +9,7 @@ from torch.distributions import Normal, kl_divergence
 
 from unilab.config.training import PpoCfg
 from unilab.env.torch_env import TorchEnv
+from unilab.learning.algos.learner import Report
 from unilab.learning.algos.on_policy import OnPolicy
 from unilab.learning.algos.symmetry import make_symmetric
 from unilab.learning.networks.models import log_probability
@@ -28,8 +29,14 @@ class Ppo(OnPolicy):
         self.actions, self.mean_actions = record(env.num_actions), record(env.num_actions)
         self.values, self.rewards, self.returns = record(), record(), record()
         self._old_log_std = torch.zeros(env.num_actions, device=env.device)
+        self._entropy_coef = torch.full((), cfg.entropy_coef, device=env.device)
         self._symmetric = make_symmetric(env, self._models) if cfg.symmetry else None
         self._capture()
+
+    def iterate(self, iteration: int) -> Report:
+        if half_life := self.cfg.entropy_half_life:
+            self._entropy_coef.fill_(self.cfg.entropy_coef * 0.5 ** (iteration / half_life))
+        return super().iterate(iteration)
 
     def _record_choice(self, mean: Tensor) -> None:
         self.rollout.write(self.actions, self.in_place.action)
@@ -77,7 +84,7 @@ class Ppo(OnPolicy):
             # The value loss has no clip: that would be in units of return, and so depend on the reward's scale.
             value_loss, surrogate_loss = (values - returns).square() @ batch.weights, -(gains @ batch.weights)
             entropy_loss = -log_std.sum() - 0.5 * len(log_std) * math.log(2 * math.pi * math.e)
-            loss = surrogate_loss + cfg.value_coef * value_loss + cfg.entropy_coef * entropy_loss
+            loss = surrogate_loss + cfg.value_coef * value_loss + self._entropy_coef * entropy_loss
         before = Normal(old_means, self._old_log_std.exp(), validate_args=False)  # validating would read the host
         kl = kl_divergence(before, Normal(means, log_std.exp(), validate_args=False)).sum(dim=1) @ batch.weights
         self.optimizer.differentiate(loss, extra=[kl])
