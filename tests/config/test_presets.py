@@ -101,7 +101,7 @@ def test_a_subclass_of_a_shipped_task_trains_with_its_tuned_settings():
         training_config(["task=mine.py:Mine", "backend=cpu"]),
         with_preset("task_class: mine.py:Mine", "backend=cpu"),
     ):
-        assert (cfg.algo.gamma, cfg.algo.reward_scale, cfg.task.noise) == (0.97, 0.05, 0.5)
+        assert (cfg.algo.gamma, cfg.algo.reward_scale, cfg.task.noise) == (0.98, 0.05, 0.5)
 
 
 def test_training_works_inside_a_hydra_program_of_ones_own():

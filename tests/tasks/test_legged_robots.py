@@ -315,7 +315,7 @@ def test_real_robots_are_read_with_and_without_their_keyframes(monkeypatch, name
     spec = mujoco.MjSpec.from_file(str(menagerie(name) / file))
     for key in [] if keyframes else list(spec.keys):
         spec.delete(key)
-    monkeypatch.setattr("unilab.tasks.legged.robot.read_robot", lambda *_, **__: spec)
+    monkeypatch.setattr("unilab.tasks.legged.robot.read_robot", lambda *_, **__: spec.copy())
     with unilab.make("velocity", num_envs=4, backend="cpu") as env:
         assert env.task.feet == feet
         assert env.task.height == pytest.approx(height, rel=0.15)

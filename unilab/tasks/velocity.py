@@ -109,6 +109,7 @@ class Velocity(LeggedTask):
         self.root = model.joint(model.body(self.base).jntadr[0]).name
         self.tall, self.stride, self.lift = self.height, self.gait_seconds, self.swing_height
         self._phase_per_step = 2 * math.pi * sim.dt / self.stride
+        self._sine_and_cosine = sim.tensor([0, math.pi / 2])
         self.usual_torque = float(model.body(self.base).subtreemass[0]) * 9.81 * self.height
 
         self.walker = Robot(sim, base=self.base, keyframe=STAND)
@@ -183,8 +184,9 @@ class Velocity(LeggedTask):
         return self._actions(action)
 
     def measure(self, sim: Sim) -> None:
-        planar = (self.command[:, :2] - sim.sensor("velocity")[:, :2]).norm(dim=1)
-        torch.stack([planar, (self.command[:, 2] - sim.sensor("gyro")[:, 2]).abs()], dim=1, out=self.error)
+        planar, yaw = self.error.unbind(dim=1)
+        torch.hypot(*(self.command[:, :2] - sim.sensor("velocity")[:, :2]).unbind(dim=1), out=planar)
+        torch.abs(self.command[:, 2] - sim.sensor("gyro")[:, 2], out=yaw)
         self.episode_error += planar
         self.base_height.copy_(self.ground.clearance(sim.sensor("position")))
 
@@ -192,8 +194,7 @@ class Velocity(LeggedTask):
         return {"fell": (sim.sensor("up")[:, 2] < math.cos(MAX_TILT)) | (self.base_height < MIN_HEIGHT * self.tall)}
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
-        phase = self.foot_phase.add(sim.episode_step[:, None], alpha=self._phase_per_step)
-        swing = phase.sin()  # positive while a foot should be in the air
+        swing = self._clock(sim, self.foot_phase).sin()  # positive while a foot should be in the air
         change = sim.action - sim.last_action
         if self._rest is not None:  # at rest, every foot belongs on the ground, and trembling costs 9 times as much
             swing, change = swing.lerp(self._mid_stance, self._rest), change.addcmul_(change, self._rest, value=2)
@@ -206,7 +207,7 @@ class Velocity(LeggedTask):
             "alive": torch.ones_like(self.base_height),
             "track_velocity": tracking[:, 0],
             "track_yaw": tracking[:, 1],
-            "gait": torch.where(contact, -swing, swing).mean(dim=1),
+            "gait": swing.addcmul(swing, contact, value=-2).mean(dim=1),
             "foot_lift": self._penalty(off_arc, per_foot),
             "slip": self._penalty(self._feet("velocity")[..., :2] * contact[..., None], per_foot),
             "tilt": self._penalty(sim.sensor("up")[:, :2]),
@@ -235,8 +236,7 @@ class Velocity(LeggedTask):
             self.curriculum.update(sim, truncated & (self.episode_error < 0.35 * sim.episode_step), terminated)
 
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
-        phase, base = self._clock(sim), sim.sensor("position")
-        clock = torch.cat([phase.sin(), phase.cos()], dim=1)
+        clock, base = self._clock(sim, self._sine_and_cosine).sin(), sim.sensor("position")
         sensed = {  # what a real robot has
             "gyro": sim.sensor("gyro"),
             "up": sim.sensor("up"),
@@ -330,8 +330,11 @@ class Velocity(LeggedTask):
         values.addcmul_(sim.uniform(-self.noise, self.noise, values.shape), self._noise)
         return dict(zip(self._noise_widths, values.split(list(self._noise_widths.values()), dim=1), strict=True))
 
-    def _clock(self, sim: Sim) -> Tensor:
-        return sim.episode_step[:, None] * self._phase_per_step
+    def _clock(self, sim: Sim, offsets: Tensor | None = None) -> Tensor:
+        """The gait's phase in rad, plus each of the `offsets`."""
+        return torch.add(
+            self._zero if offsets is None else offsets, sim.episode_step[:, None], alpha=self._phase_per_step
+        )
 
     def _joint_offsets(self, sim: Sim) -> Tensor:
         return self._driven.position - self.stand_joints

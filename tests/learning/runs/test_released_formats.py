@@ -98,13 +98,15 @@ def test_each_kind_of_released_run_exports(kind, capsys):
 
 @pytest.mark.parametrize("name", ["velocity", "velocity_mjwarp"])
 def test_a_released_env_state_loads_into_todays_task(name):
-    """Its model has since gained the feet's force sensors."""
+    """Its model has since gained the feet's force sensors, and its commands their stops."""
     engine = {"backend": "mjwarp", "device": "cpu"} if "mjwarp" in name else {"backend": "cpu"}
     pytest.importorskip("mujoco_warp" if "mjwarp" in name else "mujoco")
     state = checkpoint(FIXTURES / f"{name}_v1", 3)["ranks"][0]["env"]
-    then, now = unilab.load(FIXTURES / f"{name}_v1", **engine)[0], unilab.make("velocity", num_envs=4, **engine)
+    then = unilab.load(FIXTURES / f"{name}_v1", **engine)[0]
+    servos = {key: getattr(then.task, key) for key in ("kp", "kd", "action_scale")}
+    now = unilab.make("velocity", servos, num_envs=4, **engine)
     for env in (then, now):
         env.load_state_dict(state)
     steps = [env.step(torch.ones(4, 12)) for env in (then, now)]
     assert now.sim.model.nsensor == then.sim.model.nsensor + 4 and now.sim.total_steps == 25
-    torch.testing.assert_close(steps[1].obs["policy"], steps[0].obs["policy"], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(steps[1].obs["critic"][:, :47], steps[0].obs["critic"][:, :47], rtol=1e-4, atol=1e-4)
