@@ -69,6 +69,7 @@ class Viewer:
         env = self._env
         # Sharing would open a tunnel to the internet.
         gui.configure_theme(show_share_button=False, show_logo=False, control_width="large")
+        gui.main_panel.dock_right()  # floating, it would hide the robot in a narrow window
         self._status = gui.add_markdown("")
         self._pause = button("Pause", self._toggle_pause)
         button("Reset", reset)
