@@ -20,8 +20,12 @@ _SECONDS_BETWEEN_LOOKS = 1.0
 class Player:
     def __init__(self, env: TorchEnv, policy: Policy, run: Path) -> None:
         """`run` is the folder or the checkpoint that the policy came from."""
-        self.env, self._policy, self.iteration, self.follows = env, policy, policy.iteration, run.is_dir()
+        self.env, self._policy, self.follows = env, policy, run.is_dir()
         self._folder, self._tried, self._looked_at = run if self.follows else run.parent, policy.iteration, 0.0
+
+    @property
+    def iteration(self) -> int:
+        return self._policy.iteration
 
     def load_latest(self) -> None:
         """If the run has a later checkpoint. With one that is damaged, gone or for another env, the policy stays."""
@@ -32,7 +36,6 @@ class Player:
             self._tried = max(saved)
             try:
                 self._policy = policy_for(self.env, open_checkpoint(saved[self._tried]))
-                self.iteration = self._policy.iteration
             except ConfigError as error:
                 log.warning("The viewer keeps the policy from iteration %d. %s", self.iteration, error)
 

@@ -76,14 +76,25 @@ def gains(model: mujoco.MjModel, actuators: list[int], mass: float, height: floa
     if own := own_gains(model, actuators):
         return own
     actuator = main_actuator(model, actuators)
-    joint, limit = model.actuator_trnid[actuator, 0], strength(model, actuator)
+    kp, kd = gains_for_weight(model, model.actuator_trnid[actuator, 0], strength(model, actuator), mass, height)
+    return rounded(kp), rounded(kd)
+
+
+def gains_for_weight(
+    model: mujoco.MjModel, joint: int, limit: float, mass: float, height: float, least_kp: float = 0.0
+) -> tuple[float, float]:
+    """(kp, kd) for a joint whose torque has this `limit`."""
     # Stiff enough to hold the robot's weight at the length of a leg, and to swing the joint's own inertia in time with
     # a stride, but not saturated by an ordinary action.
     unit = lever(model, joint, height)
     inertia, pendulum_time = 1 / model.dof_invweight0[model.jnt_dofadr[joint]], np.sqrt(height / 9.81)
     kp = min(max(1.2 * mass * 9.81 * height / unit**2, 20 * inertia / pendulum_time**2), 1.5 * limit / unit)
-    kd = max(0.1 * kp * pendulum_time, 0.7 * np.sqrt(kp * inertia))
-    return float(f"{kp:.3g}"), float(f"{kd:.3g}")
+    kp = max(kp, least_kp)
+    return kp, max(0.1 * kp * pendulum_time, 0.7 * np.sqrt(kp * inertia))
+
+
+def rounded(gain: float) -> float:
+    return float(f"{gain:.3g}")
 
 
 def convert(spec_actuator: mujoco.MjsActuator, model: mujoco.MjModel, actuator: int, kp: float, kd: float) -> None:

@@ -24,8 +24,10 @@ _IN_MESHES = ("geom_size", "geom_pos", "geom_quat", "geom_rgba", "mat_rgba", "si
 class Checkpoints(Protocol):
     """The run that the policy comes from."""
 
-    iteration: int
     follows: bool
+
+    @property
+    def iteration(self) -> int: ...
 
     def load_latest(self) -> None: ...
 

@@ -42,7 +42,7 @@ def infer_servos(
     servos = {}
     for joint, (kp, kd) in wanted.items():
         passive, unit = model.dof_damping[model.jnt_dofadr[joint]], actuators.lever(model, joint, height)
-        gains = _rounded(kp), _rounded(max(kd - passive, 0.3 * kd))
+        gains = actuators.rounded(kp), actuators.rounded(max(kd - passive, 0.3 * kd))
         if (given := own[joint]) and (legs_fit if joint in walking else fits[joint]):
             gains = given if given[1] + passive >= 0.5 * kd else (given[0], gains[1])
         stride = min(max(0.21 / math.sqrt(height), 0.25), 0.4) * unit  # a hip's swing at 1 m/s
@@ -58,16 +58,14 @@ def _leg_gains(
 ) -> tuple[float, float]:
     """Stiff enough to stand, and to swing in time with a stride. Within that, an ordinary action must not saturate."""
     dof, unit, pendulum_time = model.jnt_dofadr[joint], actuators.lever(model, joint, height), math.sqrt(height / 9.81)
-    # The torque per rad with which the robot topples about its feet.
-    toppling = model.body_subtreemass[model.body_rootid[model.jnt_bodyid[joint]]] * 9.81 * height / unit**2
+    mass = model.body_subtreemass[model.body_rootid[model.jnt_bodyid[joint]]]
+    toppling = mass * 9.81 * height / unit**2  # the torque per rad with which the robot topples about its feet
     least = 1.0
     if num_feet <= 2:  # it topples forward or back over the whole leg, but sideways its hips can hold it alone
         is_pitch, is_ankle = abs(data.xaxis[joint, 1]) > 0.5, data.xanchor[joint, 2] < 0.25 * height
         least = 1.2 if is_pitch else 0.0 if is_ankle else 0.5
-    inertia = 1 / model.dof_invweight0[dof]
-    kp = min(max(1.2 * toppling, 20 * inertia / pendulum_time**2), 1.5 * limit / unit)
-    kp = max(kp, least * toppling, 3 * model.dof_damping[dof] / pendulum_time)
-    return kp, max(0.1 * kp * pendulum_time, 0.7 * math.sqrt(kp * inertia))
+    least_kp = max(least * toppling, 3 * model.dof_damping[dof] / pendulum_time)
+    return actuators.gains_for_weight(model, joint, limit, mass, height, least_kp)
 
 
 def _idle_gains(model: mujoco.MjModel, data: mujoco.MjData, joint: int, height: float) -> tuple[float, float]:
@@ -79,7 +77,3 @@ def _idle_gains(model: mujoco.MjModel, data: mujoco.MjData, joint: int, height: 
     arm = 1 / unit if is_slide else np.linalg.norm(data.subtree_com[body] - data.xanchor[joint])
     kp = max(10 * model.body_subtreemass[body] * 9.81 * arm, momentum[dof] * _IDLE_FREQUENCY**2)
     return kp, 1.4 * math.sqrt(kp * momentum[dof])
-
-
-def _rounded(value: float) -> float:
-    return float(f"{value:.3g}")
