@@ -14,10 +14,10 @@ FEET = [f"{end}_{side}_shank" for end in ("front", "rear") for side in ("left", 
 CALM = {"push_speed": 0, "noise": 0, "randomize": []}
 
 
-def make(xml, backend="cpu", device=None, **options):
+def make(xml, backend="cpu", device=None, num_envs=4, **options):
     Path("robot.xml").write_text(xml)
     return unilab.make(
-        "velocity", {"robot": "robot.xml", **CALM, **options}, num_envs=4, backend=backend, device=device
+        "velocity", {"robot": "robot.xml", **CALM, **options}, num_envs=num_envs, backend=backend, device=device
     )
 
 

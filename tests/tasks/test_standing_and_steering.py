@@ -91,15 +91,32 @@ def test_standing_is_rewarded_for_feet_that_are_down():
     assert rewards["gait"][:2].tolist() == pytest.approx([2 / np.pi, -2 / np.pi]) and not rewards["foot_lift"].any()
 
 
-def test_a_biped_at_rest_pays_for_leaning_off_its_feet():
+def test_a_biped_at_rest_earns_most_for_standing_calmly_over_its_feet():
     env = legged_support.make(legged_support.biped(), max_episode_seconds=5)
-    env.task.steer([0, 0, 0])
+    env.task.steer([[0, 0, 0]] * 3 + [[0.5, 0, 0]])
     stand(env, 51)
     upright = env.sim.tensor(env.sim.model.key_qpos[0]).repeat(4, 1)
     upright[1, 3:7], upright[2, 3:7] = torch.tensor([0, 0, 0, 1]), torch.tensor([np.cos(0.025), 0, np.sin(0.025), 0])
     env.sim.write("qpos", upright, only(env, 0, 1, 2))  # facing ahead, facing back, and pitched by 0.05 rad
-    sway = env.task.rewards(env.sim)["standing_sway"]
-    assert sway[:3].tolist() == pytest.approx([0, 0, -20 * 0.05], abs=0.05)
+    env.task.error.zero_()
+    bonus = env.task.rewards(env.sim)["standing"]
+    assert bonus.tolist() == pytest.approx([10, 10, 10 * np.exp(-20 * 0.05), 0], rel=0.05)
+
+    env.sim.last_action[0] += 0.2
+    env.task.error[1, 0] = 0.1 * env.task.speed_tolerance
+    lost = env.task.rewards(env.sim)["standing"][:2] / bonus[:2]
+    assert lost.tolist() == pytest.approx([np.exp(-3 * 0.2), np.exp(-2.5 * 0.1)], rel=1e-4)
+
+
+def test_a_subclass_may_replace_the_ends_of_the_command_ranges():
+    class Backwards(Velocity):
+        def setup(self, sim):
+            super().setup(sim)
+            self.command_low, self.command_high = sim.tensor([[-0.9, 0, 0], [-0.8, 0, 0]])
+
+    env = unilab.make(Backwards, num_envs=8)
+    env.reset()
+    assert env.task.command[:, 0].tolist() == pytest.approx([-0.85] * 8, abs=0.05)
 
 
 def test_stops_come_at_every_point_of_a_stride_and_end_again():
@@ -134,3 +151,17 @@ def test_a_released_run_keeps_stepping_in_place_and_can_be_steered():
     assert not seen(env, last.obs, "command").any()
     expected = (-2.5 * last.info["metrics"]["tracking_error"]).exp()
     torch.testing.assert_close(env.task.rewards(env.sim)["track_velocity"], expected)
+
+
+def test_a_standing_biped_is_pushed_twice_as_often():
+    env = legged_support.make(legged_support.biped(), num_envs=400, push_speed=1.0, push_seconds=0.1)
+    env.task.steer([[0, 0, 0]] * 200 + [[0.5, 0, 0]] * 200)
+    never = torch.zeros(400, dtype=torch.bool)
+    for _ in range(50):  # with no physics, so that only a push changes the velocity
+        env.task.advance(env.sim, never, never)
+    pushed = []
+    for _ in range(10):
+        before = env.sim.qvel.clone()
+        env.task.advance(env.sim, never, never)
+        pushed.append((env.sim.qvel != before).any(dim=1))
+    assert torch.stack(pushed).view(10, 2, 200).float().mean(dim=(0, 2)).tolist() == pytest.approx([0.4, 0.2], abs=0.04)

@@ -14,7 +14,8 @@ from unilab.errors import ConfigError
 log = logging.getLogger(__name__)
 
 STATE_VERSION = 1
-_REST = "buffer/unilab_rest"
+_ADDED = "buffer/unilab_"
+"""A buffer that a shipped task has gained since a release is named so. Where a state lacks it, it starts at zero."""
 
 
 class EnvState(TypedDict):
@@ -68,8 +69,7 @@ def load_state(stepper: Stepper, state: EnvState) -> None:
         # The task has gained its force sensors since. Both are read afresh in the next step.
         saved = {key: x for key, x in saved.items() if not key.endswith("/sensordata") or x.shape == own[key].shape}
         saved["buffer/env/touched"] = torch.zeros_like(own["buffer/env/touched"])
-    if _REST in own:  # a robot that could not stand yet was never at rest
-        saved.setdefault(_REST, torch.zeros_like(own[_REST]))
+    saved = {key: torch.zeros_like(x) for key, x in own.items() if key.startswith(_ADDED)} | saved
     for key in sorted(saved.keys() | own.keys()):
         # A backend keeps only the fields that were read, so its keys may differ.
         optional = key.startswith("backend/") and not (key in saved and key in own)

@@ -65,6 +65,7 @@ class Velocity(LeggedTask):
     """A factor on all observation noise."""
     push_speed: _Amount = 0.3
     push_seconds: Positive = 8.0
+    """The mean time between pushes. A standing biped gets twice as many."""
     height_scan: bool | Literal["critic"] = False
     """Observe the ground's height on a grid around the base. With "critic", the policy stays blind."""
 
@@ -105,7 +106,8 @@ class Velocity(LeggedTask):
         model, stand = sim.model, standing(sim.model)
         gait = f"gait_seconds {self.gait_seconds}, swing_height {self.swing_height} m"
         log.info("The policy acts at %.4g Hz, with %s and forward_speed %s.", 1 / sim.dt, gait, self.forward_speed)
-        self.training_iterations = 400 if len(self.feet) > 2 else 1300  # to balance takes longer to learn
+        self._balances = len(self.feet) <= 2  # which takes longer to learn, and more practice at standing
+        self.training_iterations = 1300 if self._balances else 400
         self.root = model.joint(model.body(self.base).jntadr[0]).name
         self.tall, self.stride, self.lift = self.height, self.gait_seconds, self.swing_height
         self._phase_per_step = 2 * math.pi * sim.dt / self.stride
@@ -164,7 +166,8 @@ class Velocity(LeggedTask):
         self.curriculum = Curriculum(self.terrain, sim, self.root) if self.terrain else None
         self.command_ranges = sim.tensor([self.forward_speed, self.sideways_speed, self.yaw_rate])
         self.command_low, self.command_high = self.command_ranges.T
-        self._joystick = Joystick(sim, self.command_ranges, self.command_seconds, self.can_stand)
+        stops = (1.5 if self._balances else 0.5) if self.can_stand else None
+        self._joystick = Joystick(sim, self.command_ranges, self._draw_command, self.command_seconds, stops)
         self.command, self._rest = self._joystick.command, self._joystick.rest
         self.error = sim.buffer("error", 2)  # of the planar velocity, and of the yaw rate
         self.episode_error = sim.buffer("episode_error")
@@ -218,10 +221,13 @@ class Velocity(LeggedTask):
             "action_rate": self._penalty(change, per_joint),
             "torque": self._penalty(self._driven.torque, 1 / self.usual_torque**2),
         }
-        if self._rest is not None and swing.shape[1] <= 2:  # a biped must hold itself over its feet
+        if self._rest is not None and self._balances:
+            # A bonus, since a penalty would grow after a push, and forbid the step that prevents a fall.
             middle = self._feet("position")[..., :2].mean(dim=1) + _turned(self._over_feet, sim.sensor("forward"))[:, 0]
             lean = (sim.sensor("position")[:, :2] - middle).norm(dim=1) / self.tall
-            terms["standing_sway"] = -20 * self._rest[:, 0] * lean.clamp(max=0.1)
+            tremble = ((sim.action - sim.last_action) * self.scales).norm(dim=1) / self.scales.norm()
+            unrest = 20 * lean + 3 * tremble - 2.5 * self._sharpness[0] * self.error[:, 0]
+            terms["standing"] = 10 * self._rest[:, 0] * contact.all(dim=1) * (-unrest).exp()
         return terms
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
@@ -230,7 +236,8 @@ class Velocity(LeggedTask):
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
         self._joystick.advance(sim, ended := terminated | truncated)
-        push(sim, self.root, self.push_speed, self.push_seconds)
+        hurry = 1 + self._rest[:, 0] if self._rest is not None and self._balances else 1
+        push(sim, self.root, self.push_speed, min(self.push_seconds, 1e30) / hurry)
         if self.curriculum:
             self.curriculum.keep_on_tile(sim, ~ended)
             self.curriculum.update(sim, truncated & (self.episode_error < 0.35 * sim.episode_step), terminated)
@@ -316,6 +323,10 @@ class Velocity(LeggedTask):
         fall = {"max_tilt": MAX_TILT, "min_height": MIN_HEIGHT * self.tall}
         described = describe_task(self, sim.model, self._start_position[:2].tolist(), MAX_ACTION)
         return described | {"fall": fall if type(self).terminations is Velocity.terminations else None}
+
+    def _draw_command(self, sim: Sim, mask: Tensor) -> None:
+        drawn = sim.uniform(self.command_low, self.command_high, self.command.shape)
+        torch.where(mask[:, None], drawn, self.command, out=self.command)
 
     def _penalty(self, values: Tensor, factor: float = 1.0) -> Tensor:
         """`-factor` times each env's sum of squares."""

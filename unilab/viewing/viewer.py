@@ -17,7 +17,7 @@ from unilab.viewing.markers import shapes_of, take_markers
 from unilab.viewing.panels import MarkerLayer, Plot, Steering, push
 from unilab.viewing.pose import roaming_body, strike_pose, take_pose, viewing_distance
 
-_FRAME_SECONDS, _PLOT_SECONDS = 1 / 60, 0.2
+_FRAME_PERIOD, _PLOT_PERIOD = 1 / 60, 0.2
 _IN_MESHES = ("geom_size", "geom_pos", "geom_quat", "geom_rgba", "mat_rgba", "site_pos", "site_size")
 
 
@@ -92,7 +92,7 @@ class Viewer:
         """Obey the page, step as far as real time has gone, draw, and wait for the next frame."""
         began = time.monotonic()
         self._obey()
-        self._due = max(self._due, began - _FRAME_SECONDS)  # time that was lost is not made up
+        self._due = max(self._due, began - _FRAME_PERIOD)  # time that was lost is not made up
         while not self._paused and self._due <= began:
             self._step()
             self._note_figures()
@@ -100,10 +100,10 @@ class Viewer:
         with self.server.atomic():
             self._draw()
         if began >= self._plots_due:
-            self._plots_due = began + _PLOT_SECONDS
+            self._plots_due = began + _PLOT_PERIOD
             for plot in self.plots.values():
                 plot.draw()
-        time.sleep(max(0.0, began + _FRAME_SECONDS - time.monotonic()))
+        time.sleep(max(0.0, began + _FRAME_PERIOD - time.monotonic()))
 
     def _obey(self) -> None:
         if (index := min(max(int(self.choice.value), 0), self._env.num_envs - 1)) != self._index:

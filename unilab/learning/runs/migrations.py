@@ -39,10 +39,7 @@ def from_version_1(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
         "dt": env["sim_dt"] * env["decimation"],  # run.json has that of the latest resume
     }
     weights = {"reward_weights": config["task"]["reward_weights"]}
-    if _is_legged(config):  # its policy saw a gap as level with the lowest ground
-        config = config | {"task": {"void_depth": 0.0} | config["task"]}
     return checkpoint | {
-        "config": config,
         "layout": layout,
         "run": {key: record[key] for key in ("id", "versions", "needs_build")},
         "files": files,
@@ -54,11 +51,12 @@ def from_version_1(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def with_later_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A setting that a task has gained since gets the value with which it behaves as it did."""
-    config = checkpoint["config"]
-    if not (_is_legged(config) and config["task"].keys() >= {"command_seconds", "gait_seconds"}):
-        return checkpoint
-    task = {"can_stand": False, "speed_tolerance": 0.4} | config["task"]
-    return checkpoint | {"config": config | {"task": task}}
+    config, former = checkpoint["config"], {}
+    if _is_legged(config):
+        former["void_depth"] = 0.0  # its policy saw a gap as level with the lowest ground
+        if config["task"].keys() >= {"command_seconds", "gait_seconds"}:
+            former |= {"can_stand": False, "speed_tolerance": 0.4}
+    return checkpoint | {"config": config | {"task": former | config["task"]}}
 
 
 def probably_inferred(config: Settings) -> Settings:

@@ -1,5 +1,6 @@
 """`Joystick`: the commands of a walking task, which are random, or zero for a while, or what a user steers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,8 +13,7 @@ STOP_BELOW = 0.03
 """A command whose norm is less than this means "stand"."""
 STOPPING_SECONDS = 1.0
 """Told to stand, a robot takes ever smaller steps for this long."""
-# In the time between two commands: how many stops there are, and the share of it that a stand lasts. Both on average.
-_STOPS, _STOP_LENGTH = 0.5, 0.3
+_STOP_LENGTH = 0.3  # on average, as a share of the time between two commands
 
 
 class Joystick:
@@ -23,29 +23,33 @@ class Joystick:
         rest: (num_envs, 1): 0 while a robot is told to move, rising to 1 as it stops. None if it never stands.
     """
 
-    def __init__(self, sim: Sim, ranges: Tensor, seconds: float, can_stand: bool) -> None:
-        """A command lasts `seconds`. With `can_stand` there are stops, if the ranges allow zero."""
-        self._low, self._high = ranges.T
-        self.command = sim.buffer("command", len(ranges))
-        self.rest = sim.buffer("unilab_rest", 1) if can_stand else None
+    def __init__(
+        self, sim: Sim, ranges: Tensor, draw: Callable[[Sim, Tensor], None], seconds: float, stops: float | None
+    ) -> None:
+        """`draw` writes random commands where its mask is set, and each lasts `seconds`.
+
+        In that time there are so many `stops` on average, if the `ranges` allow zero. With None, it never stands.
+        """
+        self.command, self._draw = sim.buffer("command", len(ranges)), draw
+        self.rest = None if stops is None else sim.buffer("unilab_rest", 1)
         self._steps = max(1, round(min(seconds / sim.dt, 2**60)))
-        self._stop_chance = sim.tensor(_STOPS / self._steps) * ((self._low <= 0) & (self._high >= 0)).all()
+        self._stop_chance = sim.tensor((stops or 0) / self._steps) * ((ranges[:, 0] <= 0) & (ranges[:, 1] >= 0)).all()
         self._is_steered, self._held = sim.tensor(False, torch.bool), torch.zeros_like(self.command)
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
-        torch.where(mask[:, None], self._drawn(sim), self.command, out=self.command)
+        self._draw(sim, mask)
         self._hold()
 
     def advance(self, sim: Sim, ended: Tensor) -> None:
-        stays = ended.logical_or(sim.episode_step % self._steps)[:, None]
+        stays = ended.logical_or(sim.episode_step % self._steps)
         if self.rest is None:
-            torch.where(stays, self.command, self._drawn(sim), out=self.command)
+            self._draw(sim, ~stays)
             self._hold()
             return
         # Stops begin and end at random, so that a policy meets them at every point of its stride.
         chance = sim.uniform(0.0, 1.0, self.rest.shape)
-        stays &= chance * self.rest <= 1 - 1 / max(2.0, _STOP_LENGTH * self._steps)
-        torch.where(stays, self.command, self._drawn(sim), out=self.command)
+        sets_off = chance * self.rest > 1 - 1 / max(2.0, _STOP_LENGTH * self._steps)
+        self._draw(sim, sets_off[:, 0] >= stays)  # `sets_off | ~stays`, in one kernel
         self.command.masked_fill_(chance < self._stop_chance, 0.0)
         self._hold()
         is_stopped = self.command.norm(dim=1, keepdim=True) < STOP_BELOW
@@ -72,9 +76,6 @@ class Joystick:
                 f"steer() takes finite numbers of shape {tuple(shapes[0])} or {tuple(shapes[1])}, or None, not {given}."
             )
         return values
-
-    def _drawn(self, sim: Sim) -> Tensor:
-        return sim.uniform(self._low, self._high, self.command.shape)
 
     def _hold(self) -> None:
         torch.where(self._is_steered, self._held, self.command, out=self.command)
