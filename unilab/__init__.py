@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from unilab.backends.registry import register_backend
     from unilab.config.env import EnvCfg, Randomize, env_backend_kwargs
     from unilab.config.task_registry import register_task
-    from unilab.env.markers import Arrow, Sphere
+    from unilab.env.markers import Arrow, Ghost, Sphere
     from unilab.env.sim import Sim
     from unilab.env.symmetry import Mirror, Symmetry
     from unilab.env.task import Task
@@ -30,6 +30,7 @@ __all__ = [
     "ConfigError",
     "DivergenceError",
     "EnvCfg",
+    "Ghost",
     "Mirror",
     "NonFiniteError",
     "Randomize",
@@ -59,7 +60,7 @@ _EXPORTS = {
     "backends.base": ("Backend", "Capabilities"),
     "backends.registry": ("register_backend",),
     "config.env": ("EnvCfg", "Randomize", "env_backend_kwargs"),
-    "env.markers": ("Arrow", "Sphere"),
+    "env.markers": ("Arrow", "Ghost", "Sphere"),
     "env.sim": ("Sim",),
     "env.symmetry": ("Mirror", "Symmetry"),
     "env.task": ("Task",),

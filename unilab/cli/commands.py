@@ -95,6 +95,8 @@ def play(args: argparse.Namespace) -> dict[str, Any]:
 
     env, policy = unilab.load(args.run, cfg.task, task=task, **{"num_envs": 1 if path else 4, **cfg.env})
     with env:
+        env.task.before_evaluation(env.sim)
+        env.reset()
         player = Player(env, policy, Path(args.run).expanduser())
         if path is None:
             with stop_requests("Closing the viewer.", []) as requests:

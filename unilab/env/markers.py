@@ -28,3 +28,15 @@ class Arrow:
     """From its tail to its tip, in the same shape."""
     radius: float = 0.01
     color: Color = (0.1, 0.8, 0.2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ghost:
+    """A see-through copy of all that moves in the scene."""
+
+    qpos: Tensor
+    """(num_envs, nq)."""
+    color: Color = (0.2, 0.8, 0.5)
+
+
+Marker = Arrow | Ghost | Sphere

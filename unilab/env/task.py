@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-    from unilab.env.markers import Arrow, Sphere
+    from unilab.env.markers import Marker
     from unilab.env.sim import Sim
     from unilab.env.symmetry import Symmetry
 
@@ -70,6 +70,10 @@ class Task(TaskSettings):
         """Named reasons for an episode to end, each bool (num_envs,). The env adds the time limit."""
         return {}
 
+    def truncations(self, sim: Sim) -> dict[str, Tensor]:
+        """Named time-outs, each bool (num_envs,). They count as the time limit does: a learner bootstraps past them."""
+        return {}
+
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         """Named terms, each (num_envs,). The reward is their sum, each times its weight."""
         raise TaskError("rewards", f"{type(self).__name__} has no rewards(). Define one that returns named terms.")
@@ -88,7 +92,7 @@ class Task(TaskSettings):
     def reset(self, sim: Sim, mask: Tensor) -> None:
         """Start new episodes where `mask` is set. The env has already restored the model's initial state."""
 
-    def draw_markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
+    def draw_markers(self, sim: Sim) -> dict[str, Marker]:
         """Named shapes to draw. It runs only for a frame of a video or of the viewer, so it changes no state."""
         return {}
 
@@ -97,7 +101,11 @@ class Task(TaskSettings):
         return None
 
     def before_evaluation(self, sim: Sim) -> None:
-        """Change tensors in place for `unilab eval`, where scoring should differ from training."""
+        """Change tensors in place for `unilab eval` and `play`, where episodes should differ from those of training."""
+
+    def check_notes(self, sim: Sim) -> list[str]:
+        """What `unilab check` should tell the user before training, a sentence or two each."""
+        return []
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
         """Plain values for the exported file: under "observations", what each term means. See docs/export.md."""

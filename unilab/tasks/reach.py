@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from unilab.config.env import Positive, Substeps
-from unilab.env.markers import Arrow, Sphere
+from unilab.env.markers import Arrow, Marker
 from unilab.env.scene import compile_model
 from unilab.env.sim import Sim
 from unilab.env.task import Task
@@ -141,7 +141,7 @@ class Reach(Task):
         target = self._points[sim.randint(0, len(self._points), sim.num_envs)]
         sim.write("mocap_pos", torch.cat([sim.mocap_pos[:, :-1], target[:, None]], dim=1), mask)
 
-    def draw_markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
+    def draw_markers(self, sim: Sim) -> dict[str, Marker]:
         return {"to target": Arrow(self._ik.end_effector.position, self._to_target(sim), self.tolerance / 5)}
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from unilab.viewing.markers import Shapes, shapes_of
+from unilab.viewing.markers import GHOST_OPACITY, Markers, Shapes, shapes_of
 from unilab.viewing.pose import roaming_body, strike_pose, viewing_distance
 
 
@@ -20,8 +20,7 @@ def paint(folder: Path) -> None:
     import av
 
     job, poses = json.loads((folder / "job.json").read_bytes()), dict(np.load(folder / "poses.npz"))
-    with np.load(folder / "markers.npz") as saved:
-        markers = np.split(saved["rows"], np.cumsum(saved["counts"])[:-1])
+    shapes, ghosts = (_by_frame(folder / f"{kind}.npz") for kind in Markers._fields)
     model = mujoco.MjModel.from_binary_path(str(folder / "model.mjb"))
     model.vis.global_.offwidth, model.vis.global_.offheight = job["width"], job["height"]
     model.vis.quality.shadowsize = min(model.vis.quality.shadowsize, 2048)  # larger is slow without a GPU
@@ -35,9 +34,28 @@ def paint(folder: Path) -> None:
             strike_pose(model, data, {name: values[frame] for name, values in poses.items()})
             camera = _default_camera(model, data) if camera is None else camera
             renderer.update_scene(data, camera)
-            _add_markers(renderer.scene, shapes_of(markers[frame]))
+            _add_markers(renderer.scene, shapes_of(shapes[frame]))
+            for ghost in ghosts[frame]:
+                _add_ghost(renderer.scene, model, data, ghost)
             file.mux(stream.encode(av.VideoFrame.from_ndarray(renderer.render(), format="rgb24")))
         file.mux(stream.encode())
+
+
+def _by_frame(path: Path) -> list[np.ndarray]:
+    with np.load(path) as saved:
+        return np.split(saved["rows"], np.cumsum(saved["counts"])[:-1])
+
+
+def _add_ghost(scene: mujoco.MjvScene, model: mujoco.MjModel, data: mujoco.MjData, ghost: np.ndarray) -> None:
+    """It moves `data`, of which the scene already has what it needs."""
+    if not np.isfinite(ghost).all():
+        return
+    strike_pose(model, data, {"qpos": ghost[:-3]})
+    first, options = scene.ngeom, mujoco.MjvOption()
+    options.sitegroup[:] = 0
+    mujoco.mjv_addGeoms(model, data, options, mujoco.MjvPerturb(), mujoco.mjtCatBit.mjCAT_DYNAMIC, scene)
+    for geom in scene.geoms[first : scene.ngeom]:
+        geom.rgba[:], geom.matid, geom.category = [*ghost[-3:], GHOST_OPACITY], -1, mujoco.mjtCatBit.mjCAT_DECOR
 
 
 def _add_markers(scene: mujoco.MjvScene, shapes: Shapes) -> None:

@@ -18,7 +18,7 @@ from unilab.env.scene import model_bytes
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import UnilabError
 from unilab.viewing.gl import choose_gl
-from unilab.viewing.markers import take_markers
+from unilab.viewing.markers import Markers, take_markers
 from unilab.viewing.pose import take_pose
 
 _MAX_RATE = 60  # frames a second; a faster env has steps left out
@@ -37,17 +37,18 @@ class Painter:
         poses: Sequence[Mapping[str, Any]],
         rate: float,
         path: Path,
-        markers: Sequence[Tensor] = (),
+        markers: Sequence[Markers] = (),
     ) -> None:
         """Each pose holds tensors or arrays, as `take_pose` gives them. `markers` has each frame's, or is empty."""
-        markers = markers or [torch.zeros(0, 11)] * len(poses)
+        markers = markers or [Markers(torch.zeros(0, 11), torch.zeros(0, model.nq + 3))] * len(poses)
         arrays = {name: torch.stack([torch.as_tensor(x[name]) for x in poses]).cpu().numpy() for name in poses[0]}
         try:
             with tempfile.TemporaryDirectory() as name, replacing(path) as partial:
                 folder = Path(name)
                 (folder / "model.mjb").write_bytes(model_bytes(model))
                 np.savez(folder / "poses.npz", allow_pickle=False, **arrays)
-                np.savez(folder / "markers.npz", rows=torch.cat([*markers]).cpu().numpy(), counts=[*map(len, markers)])
+                for kind, rows in zip(Markers._fields, zip(*markers, strict=True), strict=True):
+                    np.savez(folder / f"{kind}.npz", rows=torch.cat(rows).cpu().numpy(), counts=[*map(len, rows)])
                 (folder / "job.json").write_text(json.dumps(self._job | {"rate": rate, "out": str(partial.resolve())}))
                 run_module("unilab.viewing.paint", name, MUJOCO_GL=self._gl)
         except OSError as error:
@@ -64,7 +65,7 @@ class Clips:
         self.frames = max(1, round(seconds * self.rate))
         self._path: Path | None = None
         self._poses: list[dict[str, Tensor]] = []
-        self._markers: list[Tensor] = []
+        self._markers: list[Markers] = []
         self._steps = 0
 
     @property

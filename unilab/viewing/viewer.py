@@ -14,7 +14,7 @@ from mjviser import ViserMujocoScene
 
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.viewing.markers import shapes_of, take_markers
-from unilab.viewing.panels import MarkerLayer, Plot, Steering, push
+from unilab.viewing.panels import GhostLayer, MarkerLayer, Plot, Steering, push
 from unilab.viewing.pose import roaming_body, strike_pose, take_pose, viewing_distance
 
 _FRAME_PERIOD, _PLOT_PERIOD = 1 / 60, 0.2
@@ -57,7 +57,7 @@ class Viewer:
         self.url = f"http://{host}:{self.server.get_port()}"
         self._add_controls(self.server.gui, reset)
         self.scene = ViserMujocoScene(self.server, self.model, num_envs=1)
-        self.markers = MarkerLayer(self.server.scene)
+        self.markers, self.ghosts = MarkerLayer(self.server.scene), GhostLayer(self.server.scene, self.model)
         body = roaming_body(self.model)
         self.scene.camera_tracking_enabled = body is not None
         distance = 2 * self.model.stat.extent if body is None else viewing_distance(self.model, self.data, body)
@@ -137,7 +137,9 @@ class Viewer:
         self.markers.frame.position = self.scene.fixed_bodies_frame.position  # the world moves past a tracked robot
         self.markers.frame.visible = self._shows_markers.value
         if self._shows_markers.value:
-            self.markers.draw(shapes_of(take_markers(env, index).cpu().numpy()))
+            shapes, ghosts = (x.cpu().numpy() for x in take_markers(env, index))
+            self.markers.draw(shapes_of(shapes))
+            self.ghosts.draw(ghosts)
         policy = f", policy from iteration {self._run.iteration}" if self._run else ""
         self._status.content = f"env {index}, step {int(env.sim.episode_step[index])}{policy}"
 

@@ -47,7 +47,8 @@ def check(make_task: Callable[[], Task], cfg: EnvCfg, other_backends: list[str])
 def notes(make_task: Callable[[], Task], cfg: EnvCfg) -> list[str]:
     """What is no fault, but worth knowing."""
     on_the_cpu = dataclasses.replace(cfg, num_envs=_NUM_ENVS, backend="cpu", device=None, graphs="off", compile=False)
-    return start_state_notes(TorchEnv(make_task(), on_the_cpu)) + warp_speed_notes(make_task(), cfg)
+    env = TorchEnv(make_task(), on_the_cpu)
+    return [*env.task.check_notes(env.sim), *start_state_notes(env), *warp_speed_notes(make_task(), cfg)]
 
 
 def warp_speed_notes(task: Task, cfg: EnvCfg) -> list[str]:

@@ -46,7 +46,18 @@ ADVICE = {
 }
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "mujoco", "warp", "pydantic"}
 _OURS = tuple(f"unilab.{name}" for name in ("env", "backends", "cuda", "diagnostics", "cli", "config", "common"))
-_STEP = ("act", "control", "measure", "terminations", "rewards", "metrics", "advance", "observe", "reset")
+_STEP = (
+    "act",
+    "control",
+    "measure",
+    "terminations",
+    "truncations",
+    "rewards",
+    "metrics",
+    "advance",
+    "observe",
+    "reset",
+)
 
 
 @dataclass(frozen=True, order=True)

@@ -4,6 +4,7 @@ A segment takes no arguments and returns nothing: it reads and writes tensors wh
 can be replayed from a graph.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -122,13 +123,14 @@ class Segments:
         # A term may be a buffer or a view that a later method changes, so each is copied as soon as it is returned.
         reasons = self._terms("terminations")
         endings = torch.stack([diverged, latch.faulty, *reasons.values()])
+        time_outs = self._time_outs(reasons)
         reward, self.reward_terms = self._reward(diverged)
         metrics = self._terms("metrics")
         results = self.results or self._allocate_results(metrics)
         check_same_names(metrics, self._metric_names, "metrics")
         figures = {f"metric/{name}": results[f"metric/{name}"].copy_(value) for name, value in metrics.items()}
         terminated = endings.any(dim=0)
-        out_of_time = self._episode_step + self.head_start >= self.max_steps
+        out_of_time = functools.reduce(torch.logical_or, time_outs.values())
         context.call("advance", task.advance, terminated, out_of_time & ~terminated)
 
         written = None
@@ -153,9 +155,22 @@ class Segments:
             figure.masked_fill_(diverged, 0)
         outcomes = {name: x for name, x in figures.items() if x.dtype == torch.bool}
         outcomes |= {f"termination/{name}": x.bool() & sound for name, x in zip(reasons, endings[2:], strict=True)}
-        self.episode_means.add(episode | {"termination/time_limit": truncated} | outcomes, ended)
+        ran_out = {
+            f"termination/{name}": x & truncated if time_outs.keys() - {name} else truncated
+            for name, x in time_outs.items()
+        }
+        self.episode_means.add(episode | ran_out | outcomes, ended)
         per_step = {name: x for name, x in figures.items() if name not in outcomes}
         self.step_means.add(self.reward_terms | per_step, sound)
+
+    def _time_outs(self, terminations: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The time limit and the task's own, copied."""
+        own = self._terms("truncations") if callable(self._task.truncations) else {}  # a task may so name a buffer
+        for name in own.keys() & {"time_limit", *terminations}:
+            message = f"truncations() returns {name!r}, which already names another reason to end. Rename it."
+            raise TaskError("truncations", message, name)
+        at_limit = self._episode_step + self.head_start >= self.max_steps
+        return {"time_limit": at_limit} | {name: x != 0 for name, x in own.items()}
 
     def _surely_in_range(self) -> bool:
         """On the host, a test of the whole batch is several times faster than one for each env."""
