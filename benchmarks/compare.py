@@ -64,6 +64,7 @@ _TRAINING_OPTIONS = {"PPO training, compiled": {"compile": True}, "PPO training,
 SUITES = {
     "cartpole": Suite("cartpole", 4096, 40, variants=_COMPILED),
     "go1": Suite("go1", 1024, 20, variants=_COMPILED),
+    "g1-tracking": Suite("g1_tracking", 512, 20),
     "peers-go2": Suite("go2", 1024, 10, peers=("unilab", "reaf-sim"), substeps=2),
     "peers-warp-cartpole": Suite("cartpole", 256, 20, "mjwarp", peers=("mjlab", "reaf-sim"), substeps=5),
     "peers-warp-go1": Suite("go1", 64, 4, "mjwarp", peers=("mjlab", "reaf-sim"), substeps=4),

@@ -1,12 +1,14 @@
 """From a task and an `EnvCfg` to a compiled model and its settings, and from there to bytes and back."""
 
+import contextlib
 import dataclasses
 import functools
 import gzip
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 import mujoco
@@ -20,6 +22,8 @@ from unilab.env.task import Task
 from unilab.errors import ConfigError, UnilabError
 
 log = logging.getLogger(__name__)
+
+_stored: ContextVar[Callable[[], mujoco.MjModel] | None] = ContextVar("stored", default=None)
 
 
 @dataclasses.dataclass
@@ -80,6 +84,21 @@ def compile_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
     except ValueError as error:
         reason = " ".join(str(error).split())
         raise ConfigError(f"Cannot compile the model {spec.modelname!r}: {reason}. Check its MJCF or URDF.") from None
+
+
+@contextlib.contextmanager
+def rebuilding(stored: Callable[[], mujoco.MjModel] | None) -> Iterator[None]:
+    """Around building a run's scene with other settings, so that `build` can take data from the run's own model."""
+    token = _stored.set(stored and functools.cache(stored))
+    try:
+        yield
+    finally:
+        _stored.reset(token)
+
+
+def stored_model() -> mujoco.MjModel | None:
+    """For `build`: the model of the run that is being rebuilt, if any."""
+    return (load := _stored.get()) and load()
 
 
 def build_scene(task: Task, cfg: EnvCfg, model: mujoco.MjModel | None = None) -> Scene:

@@ -131,6 +131,8 @@ def _metadata(env: TorchEnv, groups: list[str]) -> dict[str, Any]:
         "task_settings": plain_settings(env.task),
         "task": own,
         **describe_actions(env),
+        # A few steps of a motion may well hold one pose.
+        **(dict.fromkeys(("action_scale", "default_pose", "action_clip")) if "moving_targets" in own else {}),
     }
 
 

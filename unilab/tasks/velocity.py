@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from unilab.config.env import Positive, Range
-from unilab.env.markers import Arrow, Sphere
+from unilab.env.markers import Arrow, Marker, Sphere
 from unilab.env.sim import Sim
 from unilab.env.symmetry import Symmetry
 from unilab.robots import Actions, Contacts, JointAction, Robot
@@ -20,7 +20,8 @@ from unilab.robots.anatomy import equality_rows
 from unilab.robots.mirror import NotSymmetricError
 from unilab.tasks.ground import bounds
 from unilab.tasks.legged.commands import Joystick
-from unilab.tasks.legged.metadata import describe_task
+from unilab.tasks.legged.gait import swing_groups, usual_gait
+from unilab.tasks.legged.metadata import describe_velocity
 from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask, standing
 from unilab.tasks.legged.symmetry import walking_symmetry
 from unilab.tasks.parts import Curriculum, HeightMap, push
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 MAX_ACTION = 6.0
 MAX_TILT = 1.0  # rad from upright
 NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0, "height_scan": 0.01}  # either way
-_STEP_METHODS = ("act", "control", "measure", "terminations", "rewards", "advance", "observe")
+_STEP_METHODS = ("act", "control", "measure", "terminations", "truncations", "rewards", "advance", "observe")
 _Seconds = Annotated[float, Field(ge=1e-3)]
 _Amount = Annotated[float, Field(ge=0, le=100)]
 
@@ -91,7 +92,7 @@ class Velocity(LeggedTask):
     def build(self) -> mujoco.MjSpec:
         spec = super().build()
         assert self.height and self.feet
-        speed, seconds, lift = _usual_gait(self.height, len(self.feet))
+        speed, seconds, lift = usual_gait(self.height, len(self.feet))
         self.forward_speed = self.forward_speed or (-speed, speed)
         self.sideways_speed = self.sideways_speed or (-speed / 2, speed / 2)
         self.speed_tolerance = self.speed_tolerance or speed / 2
@@ -147,7 +148,7 @@ class Velocity(LeggedTask):
         corners = 0.25 * self.height * sim.tensor([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])  # noise moves a foot
         self._around_feet = (self.footprint[:, None] + corners).flatten(0, 1)
         self._over_feet = sim.tensor((stand.sensor("position").data - feet.mean(axis=0))[None, :2])
-        self.foot_phase = sim.tensor(math.pi * _alternate(feet - feet.mean(axis=0)))
+        self.foot_phase = sim.tensor(math.pi * swing_groups(feet - feet.mean(axis=0)))
         lifts = np.zeros((len(self.feet) + 1, 3, model.nv))  # of each foot, by each joint; the last row stays zero
         for index in range(len(self.feet)):
             mujoco.mj_jacSite(model, stand, lifts[index], None, model.sensor(f"foot{index}_position").objid[0])
@@ -302,7 +303,7 @@ class Velocity(LeggedTask):
             log.info("The robot is not left-right symmetric: %s.", difference)
             return None
 
-    def draw_markers(self, sim: Sim) -> dict[str, Arrow | Sphere]:
+    def draw_markers(self, sim: Sim) -> dict[str, Marker]:
         base, heading = sim.sensor("position"), sim.sensor("forward")
 
         def arrow(velocity: Tensor, raised: float, color: tuple[float, float, float]) -> Arrow:
@@ -310,7 +311,7 @@ class Velocity(LeggedTask):
             vector = torch.nn.functional.pad(_turned(velocity[:, None, :2], heading)[:, 0], (0, 1))
             return Arrow(above, math.sqrt(self.tall) * vector, 0.025 * self.tall, color)
 
-        markers: dict[str, Arrow | Sphere] = {
+        markers: dict[str, Marker] = {
             "commanded velocity": arrow(self.command, 0.06, (0.1, 0.8, 0.2)),
             "true velocity": arrow(sim.sensor("velocity"), 0.0, (0.1, 0.4, 1.0)),
         }
@@ -321,7 +322,7 @@ class Velocity(LeggedTask):
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
         fall = {"max_tilt": MAX_TILT, "min_height": MIN_HEIGHT * self.tall}
-        described = describe_task(self, sim.model, self._start_position[:2].tolist(), MAX_ACTION)
+        described = describe_velocity(self, sim.model, self._start_position[:2].tolist(), MAX_ACTION)
         return described | {"fall": fall if type(self).terminations is Velocity.terminations else None}
 
     def _draw_command(self, sim: Sim, mask: Tensor) -> None:
@@ -356,24 +357,6 @@ class Velocity(LeggedTask):
 
     def _foot_heights(self) -> Tensor:
         return self.ground.clearance(self._feet("position")) - self.foot_rest
-
-
-def _usual_gait(height: float, num_feet: int) -> tuple[float, float, float]:
-    """The top speed in m/s, the seconds of a stride, and the swing height in m."""
-    pendulum_time = math.sqrt(height / 9.81)
-    if num_feet > 2:
-        return min(1.0, math.ceil(70 * height) / 20), 2.6 * pendulum_time, 0.11 * math.sqrt(height)
-    # A biped keeps its balance by stepping, and sways from side to side for as long as it stands on one foot.
-    seconds = min(2.2 * pendulum_time, 0.58 * height**0.25)
-    return min(1.0, math.ceil(40 * height) / 20), seconds, min(0.085 * math.sqrt(height), 0.13 * height)
-
-
-def _alternate(feet: np.ndarray) -> np.ndarray:
-    """0 or 1 for each foot, so that neighbours along a side, and across the body, differ."""
-    ahead, left = feet[:, 0], feet[:, 1] > 1e-6
-    row = ((ahead[:, None] < ahead) & (left[:, None] == left)).sum(axis=1)
-    groups: np.ndarray = (row + left) % 2
-    return groups
 
 
 def _turned(points: Tensor, heading: Tensor) -> Tensor:

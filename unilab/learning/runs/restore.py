@@ -14,6 +14,7 @@ from unilab.config.training import TrainCfg
 from unilab.config.validation import plain
 from unilab.env.layout import PlainLayout, groups_seen_by, to_plain
 from unilab.env.saved_state import load_curriculum, load_state, save_state
+from unilab.env.scene import rebuilding
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
 from unilab.learning.runs.checkpoint import Checkpoint, RankState
@@ -33,7 +34,8 @@ _OF_THE_EPISODES = ("backend", "num_envs", "seed", "sim_dt", "decimation", "rand
 def restore_env(checkpoint: Checkpoint, saved: SavedTask, cfg: EnvCfg, roles: Sequence[str]) -> TorchEnv:
     """An env that the networks in `roles` fit, on the stored model unless a changed setting might shape the scene."""
     rebuild = checkpoint.run["needs_build"] or saved.changes_scene
-    env = TorchEnv(saved.task, cfg, model=None if rebuild else checkpoint.model())
+    with rebuilding(None if saved.is_edited else checkpoint.model):
+        env = TorchEnv(saved.task, cfg, model=None if rebuild else checkpoint.model())
     scene = stepper_of(env).scene
     scene.spec = scene.spec or checkpoint.files.get("model.mjz")
     require_same_inputs(checkpoint, env, roles)

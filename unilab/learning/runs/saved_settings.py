@@ -11,7 +11,7 @@ from unilab.config.resolver import combined, env_cfg
 from unilab.config.task_registry import TaskSource
 from unilab.config.task_settings import TaskSettings, class_defaults, create_task, plain_settings, setting_names
 from unilab.config.validation import Settings, plain
-from unilab.env.scene import build_scene, model_bytes
+from unilab.env.scene import build_scene, model_bytes, rebuilding
 from unilab.env.task import Task
 from unilab.errors import ConfigError
 from unilab.learning.runs.checkpoint import Checkpoint
@@ -30,6 +30,8 @@ class SavedTask(NamedTuple):
     changes: list[str]
     """What differs in the task, in words. Episodes cannot carry on over any of it."""
     changes_scene: bool
+    is_edited: bool
+    """Its code, or a file that it reads, differs from the run's."""
 
 
 def with_changes(
@@ -56,10 +58,12 @@ def with_changes(
         is_edited = source.code != original.code or model_bytes(model) != model_bytes(checkpoint.model())
         settings["task"] |= {key: built[key] for key in inferred if key in built}
     elif inferred and _changed(stored, wanted) - {"reward_weights", "randomize"}:
-        settings["task"] |= _inferred_anew(source, stored, wanted, inferred, cfg.seed)
+        with rebuilding(checkpoint.model):
+            settings["task"] |= _inferred_anew(source, stored, wanted, inferred, cfg.seed)
 
     if cleared := [key for key in given["task"] if wanted[key] is None and stored.get(key) is not None]:
-        built, _ = _built(source, settings["task"] | overrides, cfg.seed)
+        with rebuilding(None if is_edited else checkpoint.model):
+            built, _ = _built(source, settings["task"] | overrides, cfg.seed)
         inferred |= {key: None for key in cleared if built[key] is not None}
         settings["task"] |= {key: built[key] for key in cleared}
 
@@ -73,7 +77,7 @@ def with_changes(
     )
     changes = [f"task.{key}" for key in sorted(changed - {"reward_weights"})]
     changes += ["the task's code or model"] if is_edited else []
-    return SavedTask(source, task, settings, inferred, changes, changes_scene)
+    return SavedTask(source, task, settings, inferred, changes, changes_scene, is_edited)
 
 
 def _inferred_anew(source: TaskSource, stored: Settings, wanted: Settings, inferred: Settings, seed: int) -> Settings:

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import mujoco
 import numpy as np
@@ -84,6 +84,7 @@ class LeggedTask(Task):
 
     decimation: Substeps | None = None  # type: ignore[assignment]
     randomize: list[Randomize] | None = None  # type: ignore[assignment]
+    _idle_action_scale: ClassVar = 0.05
 
     def build(self) -> mujoco.MjSpec:
         given = {name: getattr(self, name) for name in setting_names(type(self))}
@@ -195,7 +196,9 @@ class LeggedTask(Task):
         self.joints = joints = self._choose_joints(draft, list(chosen))
 
         feet = [model.body(name).id for name in self.feet or ()]
-        servos = infer_servos(model, draft.data, {joint: groups[joint] for joint in chosen}, feet, height)
+        servos = infer_servos(
+            model, draft.data, {joint: groups[joint] for joint in chosen}, feet, height, self._idle_action_scale
+        )
         self.kp = kp = per_joint(self.kp, {joint: servo.kp for joint, servo in servos.items()}, "task.kp")
         self.kd = kd = per_joint(self.kd, {joint: servo.kd for joint, servo in servos.items()}, "task.kd")
         scales = {joint: servos[joint].action_scale for joint in joints}

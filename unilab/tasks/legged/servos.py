@@ -8,8 +8,6 @@ import numpy as np
 
 from unilab.robots import actuators, anatomy
 
-IDLE_ACTION_SCALE = 0.05
-"""In rad, for a joint that walking does not need."""
 _FITTING = 0.6, 2.0  # the model's own stiffness is kept if it lies between these multiples of the inferred one
 _IDLE_FREQUENCY = 2 * math.pi * 3  # rad/s: above a stride's, so that an arm does not swing along
 
@@ -23,9 +21,17 @@ class Servo(NamedTuple):
 
 
 def infer_servos(
-    model: mujoco.MjModel, data: mujoco.MjData, actuators_of: dict[str, list[int]], feet: list[int], height: float
+    model: mujoco.MjModel,
+    data: mujoco.MjData,
+    actuators_of: dict[str, list[int]],
+    feet: list[int],
+    height: float,
+    idle_scale: float,
 ) -> dict[str, Servo]:
-    """By the joint's name. `data` is the standing pose, with the soles at height zero."""
+    """By the joint's name. `data` is the standing pose, with the soles at height zero.
+
+    `idle_scale` is the action scale, in rad, of a joint that walking does not need.
+    """
     groups = {model.joint(name).id: ids for name, ids in actuators_of.items()}
     walking = anatomy.walking_joints(model, feet)
     carrying = walking | set(anatomy.leg_joints(model, feet[0]))  # with a waist between the base and the legs
@@ -46,7 +52,7 @@ def infer_servos(
         if (given := own[joint]) and (legs_fit if joint in walking else fits[joint]):
             gains = given if given[1] + passive >= 0.5 * kd else (given[0], gains[1])
         stride = min(max(0.21 / math.sqrt(height), 0.25), 0.4) * unit  # a hip's swing at 1 m/s
-        scale = min(stride, limits[joint] / gains[0] or stride) if joint in walking else IDLE_ACTION_SCALE * unit
+        scale = min(stride, limits[joint] / gains[0] or stride) if joint in walking else idle_scale * unit
         servos[model.joint(joint).name] = Servo(
             float(gains[0]), float(gains[1]), float(f"{scale:.2g}"), own[joint] not in (None, gains)
         )

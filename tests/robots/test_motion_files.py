@@ -1,0 +1,177 @@
+"""Every way to save one motion gives the same frames, which are known in closed form."""
+
+import re
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import unilab
+from motion_support import (
+    BREADTH_FIRST,
+    CLIP,
+    JOINTS,
+    MODEL,
+    csv_text,
+    npz_arrays,
+    qpos_at,
+    real_clip,
+    rows_of,
+    tracking,
+)
+from unilab.robots.motions.motion import Motion
+from unilab.robots.motions.skeleton import Skeleton
+
+ROBOT = Skeleton(MODEL, 1, MODEL.key_qpos[0])
+ROWS = rows_of(CLIP)
+TEXT = csv_text(ROWS)
+BASE = "x,y,z,qx,qy,qz,qw"
+
+
+def read(path, fps=60, order=None):
+    return Motion.read(Path(path), fps, order, ROBOT, 0.02)
+
+
+def assert_is_the_clip(motion, heading=0.3):
+    # Linear interpolation at 60 Hz is off by up to acceleration / 8 / 60^2.
+    np.testing.assert_allclose(motion.frames, qpos_at(np.arange(101) * 0.02, heading), atol=7e-5)
+
+
+def refusal(content, name="clip.csv", **options):
+    if isinstance(content, dict):
+        np.savez(name, **content)
+    else:
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(unilab.ConfigError) as error:
+        read(name, **options)
+    return str(error.value)
+
+
+def changed(row, column, value):
+    rows = ROWS.copy()
+    rows[row, column] = value
+    return csv_text(rows)
+
+
+SAVED = {
+    "clean": TEXT,
+    "header": f"{BASE},{','.join(JOINTS)}\n{TEXT}",
+    "numbered header": f"{','.join(map(str, range(19)))}\n{TEXT}",
+    "comment": f"# recorded; retargeted\n{TEXT}",
+    "BOM and CRLF": "\ufeff" + TEXT.replace("\n", "\r\n"),
+    "CR": TEXT.replace("\n", "\r"),
+    "blank rows": "\n" + TEXT.replace("\n", "\n\n", 5) + ",,,,\n \n",
+    "semicolons": csv_text(ROWS, ";"),
+    "decimal commas": "sep=;\n" + csv_text(ROWS, ";").replace(".", ","),
+    "tabs": csv_text(ROWS, "\t"),
+    "spaces": csv_text(ROWS, "  "),
+    "trailing commas": csv_text(ROWS, ", ").replace("\n", ",\n"),
+    "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', TEXT),
+    "w first, by the header": f"x,y,z,qw,qx,qy,qz,{','.join(JOINTS)}\n{csv_text(CLIP)}",
+    "joints by the header": f"{BASE},{','.join(JOINTS[::-1])}\n{csv_text(np.c_[ROWS[:, :7], ROWS[:, :6:-1]])}",
+}
+
+
+@pytest.mark.parametrize("kind", SAVED)
+def test_a_csv_as_people_save_it(kind):
+    Path("Tänze é.CSV").write_bytes(SAVED[kind].encode())
+    assert_is_the_clip(read("Tänze é.CSV"))
+
+
+def test_signs_are_mended_and_a_floating_clip_is_set_down():
+    qpos = CLIP.copy()
+    qpos[10:50, 3:7] *= -1
+    qpos[:, 2] += 0.04
+    np.save("clip.npy", qpos)
+    assert_is_the_clip(motion := read("clip.npy"))
+    said = "; ".join(motion.changes)
+    assert all(x in said for x in ("flipped 2 times", "121 frames at 60 Hz", "101 at 50 Hz", "lowered by 4.0 cm"))
+
+
+def test_a_jump_stays_in_the_air():
+    qpos = CLIP.copy()
+    qpos[40:110, 2] += 0.1
+    np.save("clip.npy", qpos)
+    assert read("clip.npy").frames[[0, 50], 2] == pytest.approx(qpos[[0, 60], 2], abs=1e-6)
+
+
+def test_an_npz_has_its_own_frame_rate():
+    np.savez("qpos.npz", qpos=qpos_at(np.arange(201) / 100), fps=100)
+    np.savez("bodies.npz", **npz_arrays(CLIP))
+    assert_is_the_clip(read("qpos.npz", None))
+    assert_is_the_clip(motion := read("bodies.npz", None))
+    assert "Isaac" not in str(motion.changes)
+    assert "states 60 frames a second, but task.motion_fps=30" in refusal(npz_arrays(CLIP), "clip.npz", fps=30)
+
+
+def test_isaacs_order_is_put_right_and_another_is_refused():
+    arrays = npz_arrays(CLIP)
+    bodies = {key: arrays[key][:, [0, *np.add(BREADTH_FIRST, 1)]] for key in ("body_pos_w", "body_quat_w")}
+    np.savez("isaac.npz", **arrays | bodies | {"joint_pos": CLIP[:, 7:][:, BREADTH_FIRST]})
+    assert_is_the_clip(motion := read("isaac.npz"))
+    assert "Isaac Lab's breadth-first order" in motion.changes[0]
+    assert "m from body_pos_w" in refusal(arrays | {"joint_pos": CLIP[:, :6:-1]}, "clip.npz")
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (csv_text(ROWS[:, :-1]), "row 1 has 18 columns, and this robot needs 19"),
+        (f"{BASE}\n\n{TEXT[:-40]}", "row 123 has 16 columns"),
+        (changed(6, 8, np.nan), "row 7: column 9, for front_left_pitch, has NaN"),
+        (changed(0, 0, np.inf), "row 1: column 1, for the base's position, has an infinite value"),
+        (changed(3, 2, 777).replace("777.00000000", "n/a"), "row 4: column 3 has 'n/a', which is not a number"),
+        (csv_text(np.c_[ROWS[:, :7], np.degrees(ROWS[:, 7:])]), "row 1: front_left_pitch is at 45.84.*degrees"),
+        (csv_text(CLIP), r"row \d+: .* x, y, z, w, the robot is upside down.*motion_quat_order=wxyz"),
+        (csv_text(qpos_at(np.arange(9) / 60, np.pi / 2)), r"row \d+: .* tilted by \d+ degrees"),
+        (changed(20, 6, 0), "row 21: the quaternion .* has a length of"),
+        (csv_text(ROWS * np.r_[[100] * 3, [1] * 16]), "Use metres"),
+        (csv_text(ROWS[:1]), "has 1 frames"),
+        ("", "has 0 frames"),
+        (TEXT.encode("utf-16"), "is not UTF-8"),
+    ],
+    ids=lambda x: x[:30] if len(x) < 200 else "",
+)
+def test_a_faulty_csv_is_refused_with_the_row_and_the_cause(content, expected):
+    assert re.search(expected, refusal(content))
+
+
+def test_the_quaternions_order_can_be_given():
+    Path("clip.csv").write_text(csv_text(CLIP))
+    assert_is_the_clip(read("clip.csv", order="wxyz"))
+
+
+def test_a_frame_rate_is_never_guessed():
+    assert "does not state its frame rate" in refusal(TEXT, fps=None)
+    assert "task.motion_fps" in refusal({"qpos": CLIP}, "clip.npz", fps=None)
+
+
+def test_other_files_are_refused_and_no_pickle_is_loaded():
+    assert "Cannot read" in refusal({"qpos": np.array([print], object)}, "clip.npz")
+    assert "Cannot read" in refusal(TEXT, "clip.npz") and "Cannot read" in refusal(TEXT, "clip.npy")
+    assert "has the arrays ['angles']" in refusal({"angles": CLIP}, "clip.npz")
+    assert "They must be" in refusal(npz_arrays(CLIP) | {"body_pos_w": CLIP}, "clip.npz")
+    assert "is not a .csv" in refusal(TEXT, "clip.pkl")
+
+
+def test_a_motion_past_the_limits_is_refused_before_it_is_loaded():
+    assert "limit of 600 s" in refusal(TEXT, fps=0.1)
+    with zipfile.ZipFile("big.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("qpos.npy", bytes(257 * 10**6))  # which is no array, and so cannot have been read
+    with pytest.raises(unilab.ConfigError, match="257 MB, over the limit of 256"):
+        read("big.npz")
+
+
+def test_a_real_clip_is_the_same_as_csv_as_npz_and_in_isaacs_order():
+    env = tracking({"motion": real_clip("B_HandsUp.csv"), "motion_fps": 60}, 1, "g1_tracking")
+    model = env.sim.model
+    robot, arrays = Skeleton(model, 1, model.key_qpos[0]), dict(np.load(real_clip("B_HandsUp.npz")))
+    isaac = [0, 6, 12, 1, 7, 13, 2, 8, 14, 3, 9, 15, 22, 4, 10, 16, 23, 5, 11, 17, 24, 18, 25, 19, 26, 20, 27, 21, 28]
+    np.savez("isaac.npz", **arrays | {"joint_pos": arrays["joint_pos"][:, isaac]})
+    for path in (real_clip("B_HandsUp.npz"), "isaac.npz"):
+        frames = Motion.read(Path(path), None, None, robot, 0.02).frames
+        np.testing.assert_allclose(frames, Motion.stored_in(model).frames[: len(frames)], atol=1e-4)
+    limbs = ("hip_roll", "knee", "ankle_roll", "shoulder_roll", "elbow", "wrist_yaw")
+    expected = {"pelvis", "torso_link", *(f"{side}_{part}_link" for side in ("left", "right") for part in limbs)}
+    assert set(env.task.bodies) == expected

@@ -1,0 +1,196 @@
+import json
+import re
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import unilab
+from legged_support import CALM, QUADRUPED, biped, hexapod, in_world
+from motion_support import CLIP, MODEL, STANDING_HEIGHT, clip_options, qpos_at, tracking
+from support import ROOT, assert_same, cli, cli_error, constant, host_reads, only, python, rollout, tiny_run
+from unilab.tasks.legged.reference import Starts
+
+
+def test_episodes_start_in_the_motion_and_its_end_is_a_time_out():
+    env = tracking(clip_options() | {"start_at": 1.8})
+    assert env.cfg.max_episode_seconds == 2
+    np.testing.assert_allclose(env.sim.qpos, qpos_at([1.8, 1.8]), atol=1e-4)
+    speeds = [0.05, 0, 0, 0, 0, 0.2, 0, 0.3 * np.sin(5.4), -0.6 * np.sin(5.4)]
+    assert env.sim.qvel[0, :9].tolist() == pytest.approx(speeds, abs=3e-3)
+    steps = [env.step(constant(env)) for _ in range(10)]
+    assert [bool(x.truncated.all()) for x in steps] == [False] * 9 + [True]
+    assert [bool(x.info["metrics"]["success"].any()) for x in steps] == [False] * 9 + [True]
+    assert not any(x.terminated.any() for x in steps) and env.stats()["termination/motion_end"] == 1
+
+
+def test_body_error_is_taken_after_aligning_ground_position_and_heading():
+    env = tracking(clip_options() | {"start_at": 1.0}, 3)
+    states = np.concatenate([qpos_at([1.0], heading) for heading in (2.5, -1.0, 0.3)])
+    states[:, :2] += [3, -4]
+    states[1, 2] += 0.03
+    states[2, 10:13] += 0.3
+    env.sim.write("qpos", env.sim.tensor(states), only(env, 0, 1, 2))
+    env.task.measure(env.sim)
+
+    def places(qpos):
+        (data := mujoco.MjData(MODEL)).qpos[:] = qpos
+        mujoco.mj_kinematics(MODEL, data)
+        return data.xpos[1:] - [*qpos[:2], 0]
+
+    bent = np.linalg.norm(places(states[2]) - places(qpos_at([1.0])[0]), axis=1).mean()
+    metrics = env.task.metrics(env.sim)
+    assert metrics["body_error"].tolist() == pytest.approx([0, 0.03, bent], abs=2e-5) and bent > 0.005
+    assert metrics["drift"].tolist() == pytest.approx([5] * 3, abs=1e-4)
+
+
+def test_a_fall_in_the_last_step_is_no_success():
+    env = tracking(clip_options() | {"start_at": 1.98})
+    state = env.sim.qpos.clone()
+    state[:, 2] += 0.2
+    env.sim.write("qpos", state, only(env, 1))
+    step = env.step(constant(env))
+    assert step.info["metrics"]["success"].tolist() == step.truncated.tolist() == [True, False]
+    assert step.terminated.tolist() == [False, True]
+
+
+def test_the_policy_sees_neither_its_place_nor_its_speed():
+    env = tracking(clip_options() | {"start_at": 0.5})
+    shift = torch.nn.functional.pad(torch.ones(3), (0, 16))
+    env.sim.write("qpos", env.sim.qpos + shift, only(env, 1))
+    env.sim.write("qvel", env.sim.qvel + shift[:18], only(env, 1))
+    seen = {group: torch.cat([*x.values()], 1) for group, x in env.task.observe(env.sim).items()}
+    assert seen["policy"][0].equal(seen["policy"][1]) and not seen["critic"][0].equal(seen["critic"][1])
+
+
+def test_starts_gather_before_failures_and_evaluation_takes_the_first_frame():
+    env = tracking(clip_options(qpos_at(np.arange(601) / 60)), 1000)
+    starts, sim = env.task._starts, env.sim
+    assert isinstance(starts, Starts)
+
+    def shares():
+        env.reset()
+        frames = env.task.frame(sim)
+        assert int(frames.max()) < 500
+        return [float(x.float().mean()) for x in (frames == 0, (frames >= 300) & (frames < 325))]
+
+    assert shares() == pytest.approx([0.15, 0.85 / 20], abs=0.03)
+    starts.note(torch.full((1000,), 360), torch.ones(1000, dtype=torch.bool))
+    assert shares() == pytest.approx([0.15, 0.5 + 0.35 / 20], abs=0.04)
+    env.task.before_evaluation(sim)
+    assert shares() == [1, 0]
+
+
+def test_a_robot_that_cannot_follow_is_started_before_that_place():
+    qpos = qpos_at(np.arange(241) / 60)
+    qpos[180:190, 2] += 0.3
+    env = tracking(clip_options(qpos), 64)
+    for _ in range(60):
+        env.step(constant(env))
+    env.reset()
+    assert ((env.task.frame(env.sim) // 25) == 4).float().mean() > 0.35  # 2 to 2.5 s, which would else get 11%
+
+
+def test_no_host_read_and_replay_equals_eager_steps(warp):
+    options = clip_options(CLIP[:8]) | {"noise": 1, "push_speed": 0.3, "randomize": None}
+    replayed, eager = (tracking(options, 3, graphs=x, **warp) for x in ("on", "off"))
+    with host_reads() as reads:
+        steps = rollout(eager, 8)
+    assert reads == [] and any(step.truncated.any() for step in steps)
+    assert_same(rollout(replayed, 8), steps)
+
+
+def test_an_envs_state_does_not_grow_with_the_motion():
+    def size(frames):
+        tensors = tracking(clip_options(qpos_at(np.arange(frames) / 60)), 16).state_dict()["tensors"]
+        return sum(x.numel() for x in tensors.values())
+
+    assert size(1201) - size(121) == 36  # one failure count for each half second
+
+
+def test_check_says_where_the_motion_breaks_a_limit(capsys):
+    qpos = CLIP.copy()
+    qpos[60:91, 10] = 0.9
+    options = [f"task.{key}={x}" for key, x in clip_options(qpos).items()]
+    notes = "\n".join(
+        cli(capsys, "check", "task=tracking", "backend=cpu", *options, "task.max_joint_speed=20")["notes"]
+    )
+    assert "front_right_roll up to 0.2 rad past its joint limits, -0.7 to 0.7 rad, at 1.00 to 1.50 s." in notes
+    assert "front_right_roll at up to 45 rad/s, past its speed limit of 20 rad/s, at 0.98 s, 1.50 s." in notes
+    env = tracking(clip_options(qpos) | {"motors": {"max_speed": 40}})
+    assert "speed limit of 40 rad/s" in env.task.check_notes(env.sim)[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (["task.motion=none.csv"], "none.csv does not exist"),
+        (["task.motion_fps=30"], "is for a file"),
+        (["task.start_at=99"], "not before the motion's end"),
+        (["task.bodies=[trnk]"], "Did you mean 'trunk'"),
+        (["task.terrain.levels=2"], "Remove task.terrain"),
+    ],
+)
+def test_bad_settings(settings, expected, capsys):
+    assert expected in cli_error(capsys, "train", "task=tracking", "backend=cpu", *settings)
+
+
+def test_the_motion_is_set_on_the_scenes_own_ground_beside_other_free_bodies():
+    things = '<geom type="plane" size="0 0 1" pos="0 0 0.5"/>'
+    things += '<body pos="2 0 0.6"><freejoint/><geom type="sphere" size="0.1"/></body>'
+    Path("scene.xml").write_text(re.sub('qpos="', 'qpos="2 0 0.6 1 0 0 0 ', in_world(QUADRUPED, things)))
+    env = tracking(clip_options() | {"robot": "scene.xml", "start_at": 0})
+    assert env.sim.qpos[0, [0, 9]].tolist() == pytest.approx([2, 0.5 + STANDING_HEIGHT], abs=1e-4)
+    assert env.step(constant(env)).info["metrics"]["body_error"].max() < 0.01
+
+
+@pytest.mark.parametrize("xml", [QUADRUPED, biped(), hexapod()], ids=["quadruped", "biped", "hexapod"])
+def test_the_generated_motion_walks_ahead_with_feet_that_do_not_slide(xml):
+    Path("robot.xml").write_text(xml)
+    env = tracking({"robot": "robot.xml"})
+    model, data, feet = env.sim.model, mujoco.MjData(env.sim.model), []
+    for data.qpos[:] in env.task.export_metadata(env.sim)["motion"]["qpos"]:
+        mujoco.mj_kinematics(model, data)
+        feet.append([data.site(f"unilab_foot{i}").xpos.copy() for i in range(len(env.task.feet))])
+    lift, moves = (feet - np.min(feet, axis=0))[..., 2], np.linalg.norm(np.diff(feet, axis=0), axis=2)
+    assert (lift.max(axis=0) > 0.02).all() and (np.subtract(feet[-1], feet[0])[:, 0] > 0.3).all()
+    assert np.median(moves) < 1e-4 and "keeps to" in env.task.check_notes(env.sim)[0]
+
+
+def test_a_run_needs_no_motion_file_even_with_other_settings():
+    run = tiny_run("tracking", clip_options())
+    first = unilab.evaluate(run, 2, CALM, backend="cpu")
+    Path("clip.npy").unlink()
+    assert unilab.evaluate(run, 2, CALM, backend="cpu") == first and first["mean_length"] == 100
+    assert unilab.evaluate(run, 2, {"start_at": 1.5}, backend="cpu")["mean_length"] == 25
+    assert unilab.evaluate(run, 2, clip_options(CLIP[:61], "short.npy"), backend="cpu")["mean_length"] == 50
+    clip_options(CLIP[:31])  # an edit to the file does not reach the run
+    assert unilab.evaluate(run, 2, {"noise": 0}, backend="cpu")["mean_length"] == 100
+    assert unilab.train(resume=run.dir, iterations=3).iteration == 3
+    model = mujoco.MjSpec.from_file(str(run.dir / "model.mjz")).compile()  # as another MuJoCo would load it
+    assert bytes(model.text_data) == bytes(unilab.load(run)[0].sim.model.text_data)
+
+
+def test_the_example_performs_the_motion_from_the_exported_file_as_unilab_does():
+    pytest.importorskip("onnxruntime")
+    options = clip_options(np.r_[CLIP[[0] * 240], CLIP[:13]]) | CALM
+    run = tiny_run("tracking", options, env={"obs_history": 2}, algo={"learning_rate": 0.001, "desired_kl": None})
+    Path("clip.npy").unlink()
+    path, ours = unilab.export(run), unilab.evaluate(run, 1, backend="cpu")["metrics"]
+    meta = {x.key: json.loads(x.value) for x in onnx.load(path).metadata_props}
+    assert meta["default_pose"] is None and len(meta["task"]["motion"]["qpos"]) == 211
+    result = python(ROOT / "examples/tracking_onnx.py", path, run.dir / "model.mjz")
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split()[2]) == pytest.approx(ours["body_error"], abs=2e-4)
+
+
+@pytest.mark.slow
+def test_the_quadruped_learns_the_generated_motion():
+    before, after = (
+        unilab.evaluate(unilab.train("tracking", iterations=x, backend="cpu"), 50, backend="cpu")["metrics"]
+        for x in (0, 60)
+    )
+    assert after["success"] > 0.95 and after["body_error"] < 0.6 * before["body_error"]

@@ -1,0 +1,260 @@
+"""Motion tracking: any legged robot learns to perform a recorded motion."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import mujoco
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from unilab.config.env import Positive
+from unilab.env.markers import Ghost, Marker
+from unilab.env.scene import compile_model, stored_model
+from unilab.env.sim import Sim
+from unilab.errors import ConfigError
+from unilab.robots import Actions, Contacts, JointAction, Robot, motors
+from unilab.robots.motions.checks import broken_limits
+from unilab.robots.motions.files import MAX_FPS, QuatOrder
+from unilab.robots.motions.motion import Motion
+from unilab.robots.motions.skeleton import Skeleton
+from unilab.robots.names import per_joint, select
+from unilab.robots.rotations import inverse, multiply, to_rotvec, unrotate
+from unilab.tasks.ground import HeightMap
+from unilab.tasks.legged.demo_motion import demo_motion
+from unilab.tasks.legged.metadata import describe_tracking
+from unilab.tasks.legged.reference import Reference, Starts
+from unilab.tasks.legged.robot import STAND, LeggedTask
+from unilab.tasks.parts import noisy, push
+
+log = logging.getLogger(__name__)
+
+MAX_ACTION = 6.0
+MAX_TILT = 0.8  # rad from the reference's
+NOISE = {"gyro": 0.2, "up": 0.05, "turn": 0.05, "joint_errors": 0.01, "joint_velocities": 1.0}  # either way
+_USUAL_MAX_SPEED = 30.0  # rad/s
+_Amount = Annotated[float, Field(ge=0, le=100)]
+
+
+class Tracking(LeggedTask):
+    """Actions are added to the joint targets that the motion needs. `LeggedTask` has the settings for the robot.
+
+    Attributes:
+        performer: The `Robot`.
+        contacts: The `Contacts` of the feet, in the order of `feet`.
+    """
+
+    motion: str | None = None
+    """A .csv, .npz or .npy file. None generates a short motion for the robot."""
+    motion_fps: Annotated[float, Field(gt=0, le=MAX_FPS)] | None = None
+    """The file's frame rate, if it states none."""
+    motion_quat_order: QuatOrder | None = None
+    """By default xyzw in a CSV and wxyz in an array."""
+    start_at: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    """The second at which episodes start. With None, training samples it, and `eval` and `play` take 0."""
+    bodies: Annotated[list[str], Field(min_length=1)] | None = None
+    """The tracked bodies: by default the base, those at which limbs branch off, and three on each limb."""
+    max_joint_speed: Positive | dict[str, Positive] | None = None
+    """What `unilab check` holds the motion to: by default the motors' top speeds, or else 30 rad/s."""
+    noise: _Amount = 1.0
+    """A factor on all observation noise."""
+    push_speed: _Amount = 0.3
+    push_seconds: Positive = 8.0
+    """The mean time between pushes."""
+
+    max_episode_seconds: Positive | None = None  # type: ignore[assignment]
+    reward_weights: dict[str, float] = {
+        "bodies": 1.5,
+        "feet": 1.0,
+        "foot_heights": 1.0,
+        "orientation": 1.0,
+        "velocity": 1.0,
+        "spin": 0.3,
+        "position": 0.3,
+        "joints": 0.5,
+        "action_rate": 0.1,
+    }
+    _idle_action_scale: ClassVar = 0.12
+
+    def build(self) -> mujoco.MjSpec:
+        if self.terrain:
+            raise ConfigError("A motion is tracked on the scene's own ground. Remove task.terrain.")
+        if self.motion is None and self.motion_fps:
+            raise ConfigError(f"task.motion_fps={self.motion_fps:g} is for a file. Name it with task.motion=FILE.")
+        spec = super().build()
+        assert self.feet and self.height and self.sim_dt and self.decimation
+        robot, dt = self._skeleton(compile_model(spec)), self.sim_dt * self.decimation
+        self.motion = self.motion and str(Path(self.motion).expanduser().resolve())
+        source = repr((self.motion, self.motion_fps, self.motion_quat_order, robot.names))
+        if not (motion := (run := stored_model()) and Motion.stored_in(run, source)):
+            if self.motion is None:
+                motion = demo_motion(robot, len(self.feet), self.height)
+            else:
+                motion = Motion.read(Path(self.motion), self.motion_fps, self.motion_quat_order, robot, dt)
+        (motion := motion.resampled(robot, dt)).store(spec, source)
+        log.info("The motion lasts %.2f s: %s.", motion.seconds, "; ".join(motion.changes))
+        names = [robot.model.body(body).name for body in robot.bodies]
+        usual = [robot.model.body(body).name for body in robot.key_bodies()]
+        self.bodies = select(self.bodies or usual, names, "task.bodies", "body of the robot")
+        self.max_episode_seconds = self.max_episode_seconds or round(motion.seconds, 9)
+        return spec
+
+    def setup(self, sim: Sim) -> None:
+        assert self.joints and self.feet and self.bodies and self.height
+        assert isinstance(self.kp, dict) and isinstance(self.kd, dict)
+        skeleton, motion = self._skeleton(sim.model), Motion.stored_in(sim.model)
+        assert motion
+        self._motion = motion = motion.resampled(skeleton, sim.dt)
+        self._last_frame, first = len(motion.frames) - 1, self.start_at and round(min(self.start_at / sim.dt, 2**60))
+        if first and first >= self._last_frame:
+            raise ConfigError(f"task.start_at={self.start_at:g} is not before the motion's end, {motion.seconds:g} s.")
+        ground = float(HeightMap(sim)(sim.tensor(motion.frames[0, :2])))
+        gains = {joint: (self.kp[joint], self.kd[joint]) for joint in self.joints}
+        self._reference = Reference(sim, motion, skeleton, ground, self.bodies, len(self.feet), gains)
+        self._starts = Starts(sim, len(motion.frames), None if first is None else int(first))
+        self.training_iterations = _iterations(self._reference, self.height, len(self.feet))
+
+        self.performer = Robot(sim, base=self.base, keyframe=STAND)
+        self.contacts = Contacts(sim, [f"unilab_foot{index}_force" for index in range(len(self.feet))])
+        self._driven, self._tracked = self.performer.joints(*self.joints), self.performer.bodies(*self.bodies)
+        self._soles = self.performer.sites(*(f"unilab_foot{index}" for index in range(len(self.feet))))
+        servos = JointAction(self._driven, "raw", self.action_scale, clip=math.inf)
+        self._actions, self.num_actions, self.action_limit = Actions(servos), len(self.joints), MAX_ACTION
+        self._feedforward = (self._reference.targets - self._driven.default_position) / servos.scale
+        self._root = sim.model.joint(sim.model.body(self.base).jntadr[0]).name
+        self._height, self._level, self._vertical = self.height, sim.tensor([1, 1, 0]), sim.tensor([0, 0, 1])
+        self._beside = sim.tensor([0.8 * skeleton.size, 0.5 * skeleton.size, 0])
+        self._base_columns = skeleton.qpos.start
+
+        self._first_frame = sim.buffer("first_frame", dtype=torch.int64)
+        self._offsets = sim.buffer("offsets", (len(self.bodies) + len(self.feet), 3))  # of the bodies, then the feet
+        self._turn = sim.buffer("turn", 4)  # from the reference's orientation to the base's, in the world
+        self._points = torch.cat([self._reference.bodies, self._reference.feet], dim=1)
+
+    def frame(self, sim: Sim) -> Tensor:
+        """int64 (num_envs,): how far each env is into the motion, in control steps."""
+        return (self._first_frame + sim.episode_step).clamp(max=self._last_frame)
+
+    def act(self, sim: Sim, action: Tensor) -> Tensor:
+        return self._actions(self._feedforward[self.frame(sim)] + action.clamp(-MAX_ACTION, MAX_ACTION))
+
+    def measure(self, sim: Sim) -> None:
+        """Each point is compared with the reference's, once that has the base's ground position and heading."""
+        frame, base = self.frame(sim), self.performer.base
+        self._turn.copy_(multiply(base.quat, inverse(self._reference.base_quat[frame])))
+        points = torch.cat([self._tracked.position, self._soles.position], dim=1)
+        torch.sub(
+            points - (base.position * self._level)[:, None], self._aligned(self._points[frame]), out=self._offsets
+        )
+
+    def terminations(self, sim: Sim) -> dict[str, Tensor]:
+        return {"fell": self._has_failed()}
+
+    def truncations(self, sim: Sim) -> dict[str, Tensor]:
+        return {"motion_end": self.frame(sim) == self._last_frame}
+
+    def rewards(self, sim: Sim) -> dict[str, Tensor]:
+        frame, reference, height = self.frame(sim), self._reference, self._height
+        bodies, feet = self._errors()
+        base, lifts = sim.joint(self._root), self._offsets[:, bodies.shape[1] :, 2].abs()
+        velocity = self._aligned(reference.linear_velocity[frame, None])[:, 0]
+        errors = {  # each in units of the error at which its reward falls to 37%
+            "bodies": bodies.mean(dim=1) / (0.1 * height),
+            "feet": feet.mean(dim=1) / (0.13 * height),
+            "foot_heights": lifts.mean(dim=1) / (0.06 * height),
+            "orientation": self._turn[:, 1:].norm(dim=1) / 0.2,
+            "velocity": (base.qvel[:, :3] - velocity).norm(dim=1) / (0.55 * math.sqrt(height)),
+            "spin": (base.qvel[:, 3:] - reference.angular_velocity[frame]).norm(dim=1) / 2,
+            "position": (base.qpos[:, :3] - reference.base_position[frame]).norm(dim=1) / (0.5 * height),
+            "joints": (self._driven.position - reference.joints[frame]).abs().mean(dim=1) / 0.15,
+        }
+        terms = dict(zip(errors, torch.stack(list(errors.values())).neg_().exp_(), strict=True))
+        return terms | {"action_rate": -(sim.action - sim.last_action).square().mean(dim=1)}
+
+    def metrics(self, sim: Sim) -> dict[str, Tensor]:
+        frame = self.frame(sim)
+        return {
+            "success": (frame == self._last_frame) & ~self._has_failed(),
+            "body_error": self._errors()[0].mean(dim=1),
+            "drift": (self.performer.base.position - self._reference.base_position[frame])[:, :2].norm(dim=1),
+        }
+
+    def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
+        self._starts.note(self.frame(sim), terminated)
+        push(sim, self._root, self.push_speed, self.push_seconds)
+
+    def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
+        frame, reference, base = self.frame(sim), self._reference, sim.joint(self._root)
+        position, quat = base.qpos.split([3, 4], dim=1)
+        sensed = {  # what a real robot has
+            "gyro": base.qvel[:, 3:],
+            "up": unrotate(quat, self._vertical),
+            "turn": to_rotvec(multiply(inverse(quat), reference.base_quat[frame])),
+            "joint_errors": reference.joints[frame] - self._driven.position,
+            "joint_velocities": self._driven.velocity,
+            "last_action": sim.action.clamp(-MAX_ACTION, MAX_ACTION),
+            **{name: table[frame] for name, table in reference.preview.items()},
+        }
+        privileged = {
+            "velocity": unrotate(quat, base.qvel[:, :3]),
+            "position_error": unrotate(quat, reference.base_position[frame] - position),
+            "foot_height_errors": reference.feet[frame, :, 2] - self._soles.position[..., 2],
+            "foot_contacts": self.contacts.touching,
+        }
+        with_noise = {name: noisy(sim, sensed[name], self.noise * amount) for name, amount in NOISE.items()}
+        return {"policy": sensed | with_noise, "critic": sensed | privileged}
+
+    def reset(self, sim: Sim, mask: Tensor) -> None:
+        first = torch.where(mask, self._starts.draw(sim), self._first_frame, out=self._first_frame)
+        sim.write("qpos", self._reference.start_qpos[first], mask)
+        sim.write("qvel", self._reference.qvel[first], mask)
+
+    def before_evaluation(self, sim: Sim) -> None:
+        self._starts.stop_sampling()
+
+    def draw_markers(self, sim: Sim) -> dict[str, Marker]:
+        """The ghost stays beside the robot, however far that drifts."""
+        qpos = self._reference.qpos[self.frame(sim)]
+        qpos.narrow(1, self._base_columns, 2).copy_((self.performer.base.position + self._beside)[:, :2])
+        return {"reference": Ghost(qpos)}
+
+    def check_notes(self, sim: Sim) -> list[str]:
+        speeds = {}
+        for actuator in map(sim.model.actuator, range(sim.model.nactuator)):
+            is_limited = actuator.gaintype[0] == mujoco.mjtGain.mjGAIN_DCMOTOR and motors.top_speed(actuator.gainprm)
+            speeds[sim.model.joint(actuator.trnid[0]).name] = is_limited or _USUAL_MAX_SPEED
+        speeds = per_joint(self.max_joint_speed, speeds, "task.max_joint_speed")
+        found = broken_limits(self._skeleton(sim.model), self._motion.frames, sim.dt, speeds)
+        return found or [f"The motion, of {self._motion.seconds:.2f} s, keeps to the joints' ranges and speeds."]
+
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        return describe_tracking(self, sim.model, self._reference, MAX_ACTION, type(self).act is Tracking.act)
+
+    def _skeleton(self, model: mujoco.MjModel) -> Skeleton:
+        return Skeleton(model, model.body(self.base).id, model.key(STAND).qpos)
+
+    def _aligned(self, vectors: Tensor) -> Tensor:
+        """The reference's `vectors`, (num_envs, n, 3), turned about the vertical to the base's heading."""
+        angle = 2 * torch.atan2(self._turn[:, 3:], self._turn[:, :1])
+        (x, y, z), cos, sin = vectors.unbind(dim=2), angle.cos(), angle.sin()
+        return torch.stack([cos * x - sin * y, sin * x + cos * y, z], dim=2)
+
+    def _errors(self) -> tuple[Tensor, Tensor]:
+        """The distance of each tracked body, and of each foot, from the reference's."""
+        distances, count = self._offsets.norm(dim=2), len(self._tracked.names)
+        return distances[:, :count], distances[:, count:]
+
+    def _has_failed(self) -> Tensor:
+        is_tilted = self._turn[:, 1:3].norm(dim=1) > math.sin(MAX_TILT / 2)
+        is_off = self._offsets[..., 2].abs().amax(dim=1) > self._height / 3
+        return is_tilted | is_off | (self._errors()[0].mean(dim=1) > 0.4 * self._height)
+
+
+def _iterations(reference: Reference, height: float, num_feet: int) -> int:
+    """On two legs, a motion takes the longer to learn, the further its feet move."""
+    feet = (reference.feet + (reference.base_position * reference.base_position.new_tensor([1, 1, 0]))[:, None]).cpu()
+    path = float(np.linalg.norm(np.diff(feet[::5], axis=0), axis=2).sum()) / height
+    return 300 if num_feet > 2 else min(3200, 300 + 100 * int(3 * path))
