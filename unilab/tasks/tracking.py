@@ -126,7 +126,7 @@ class Tracking(LeggedTask):
         self._feedforward = (self._reference.targets - self._driven.default_position) / servos.scale
         self._root = sim.model.joint(sim.model.body(self.base).jntadr[0]).name
         self._height, self._level, self._vertical = self.height, sim.tensor([1, 1, 0]), sim.tensor([0, 0, 1])
-        self._beside = sim.tensor([0.8 * skeleton.size, 0.5 * skeleton.size, 0])
+        self._beside = sim.tensor([0.35 * skeleton.size, 0.75 * skeleton.size, 0])
         self._base_columns = skeleton.qpos.start
 
         self._first_frame = sim.buffer("first_frame", dtype=torch.int64)
