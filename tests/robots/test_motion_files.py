@@ -25,6 +25,7 @@ from unilab.robots.motions.skeleton import Skeleton
 
 ROBOT = Skeleton(MODEL, 1, MODEL.key_qpos[0])
 ROWS = rows_of(CLIP)
+REVERSED = np.c_[ROWS[:, :7], ROWS[:, :6:-1]]
 TEXT = csv_text(ROWS)
 BASE = "x,y,z,qx,qy,qz,qw"
 
@@ -69,7 +70,9 @@ SAVED = {
     "trailing commas": csv_text(ROWS, ", ").replace("\n", ",\n"),
     "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', TEXT),
     "w first, by the header": f"x,y,z,qw,qx,qy,qz,{','.join(JOINTS)}\n{csv_text(CLIP)}",
-    "joints by the header": f"{BASE},{','.join(JOINTS[::-1])}\n{csv_text(np.c_[ROWS[:, :7], ROWS[:, :6:-1]])}",
+    "names with a suffix, and units": f"{BASE},{'_dof,'.join(JOINTS[::-1])}\n{'m,' * 18}m\n{csv_text(REVERSED)}",
+    "as savetxt writes": f"# {BASE},{','.join(JOINTS[::-1])}\n# take 3\n{csv_text(REVERSED)}".replace(",", " "),
+    "joints by the header": f"{BASE},{','.join(JOINTS[::-1])}\n{csv_text(REVERSED)}",
 }
 
 
@@ -127,6 +130,7 @@ def test_isaacs_order_is_put_right_and_another_is_refused():
         (csv_text(qpos_at(np.arange(9) / 60, np.pi / 2)), r"row \d+: .* tilted by \d+ degrees"),
         (changed(20, 6, 0), "row 21: the quaternion .* has a length of"),
         (csv_text(ROWS * np.r_[[100] * 3, [1] * 16]), "Use metres"),
+        (f"{BASE},{','.join(JOINTS[:0:-1])},knie\n{TEXT}", "'rear_right_knee' in column 8.*names no front_left_roll"),
         (csv_text(ROWS[:1]), "has 1 frames"),
         ("", "has 0 frames"),
         (TEXT.encode("utf-16"), "is not UTF-8"),
@@ -140,6 +144,23 @@ def test_a_faulty_csv_is_refused_with_the_row_and_the_cause(content, expected):
 def test_the_quaternions_order_can_be_given():
     Path("clip.csv").write_text(csv_text(CLIP))
     assert_is_the_clip(read("clip.csv", order="wxyz"))
+
+
+def test_joint_names_beside_qpos_give_its_order():
+    np.savez("clip.npz", qpos=np.c_[CLIP[:, :7], CLIP[:, :6:-1]], joint_names=JOINTS[::-1])
+    assert_is_the_clip(read("clip.npz"))
+
+
+def test_an_upright_robot_whose_feet_slide_in_the_wrong_order_gets_a_warning():
+    np.save("clip.npy", rows_of(Motion.stored_in(tracking({}).sim.model).frames))
+    with pytest.warns(RuntimeWarning, match="feet slide .* Set task.motion_quat_order"):
+        read("clip.npy", 50)
+
+
+def test_a_clip_in_other_units_gets_a_warning():
+    np.save("clip.npy", CLIP * np.r_[[3.28] * 3, [1] * 16])
+    with pytest.warns(RuntimeWarning, match="0.69 m off the ground"):
+        read("clip.npy")
 
 
 def test_a_frame_rate_is_never_guessed():

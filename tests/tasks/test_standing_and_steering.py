@@ -165,3 +165,11 @@ def test_a_standing_biped_is_pushed_twice_as_often():
         env.task.advance(env.sim, never, never)
         pushed.append((env.sim.qvel != before).any(dim=1))
     assert torch.stack(pushed).view(10, 2, 200).float().mean(dim=(0, 2)).tolist() == pytest.approx([0.4, 0.2], abs=0.04)
+
+
+def test_steer_takes_a_reversed_array_and_a_list_of_tensors():
+    env = unilab.make("velocity", num_envs=2, backend="cpu")
+    for command in (np.array([0.25, 0, 0.5])[::-1], [torch.tensor([0.5, 0, 0.25])] * 2):
+        env.task.steer([0, 0, 0])
+        env.task.steer(command)
+        assert env.task.command.tolist() == [[0.5, 0, 0.25]] * 2

@@ -70,8 +70,11 @@ PAYLOAD = '<freejoint name="root"/><geom type="sphere" size="0.03" pos="0 0.1 0.
         (QUADRUPED, {"kp": {"rear_left_knee": 4}}, "motion of rear_(left|right)_knee"),
         (QUADRUPED, {"action_scale": {"rear_right_roll": 0.1}}, "motion of rear_(left|right)_roll"),
         (QUADRUPED, {"joints": ["front_left_knee", "front_right_knee", "rear_left_knee"]}, "of rear_left_knee"),
+        (QUADRUPED.replace('joint="front_left_knee"', 'joint="front_left_knee" ctrlrange="-15 15"'), {}, "limit of"),
+        (QUADRUPED.replace('name="rear_left_foot"', 'name="rear_left_foot" friction="0.3"'), {}, "friction of 0.3"),
+        (QUADRUPED.replace('name="rear_left_foot"', 'name="rear_left_foot" size="0.04"'), {}, "0.018 m apart"),
     ],
-    ids=["payload", "pose", "weak servo", "action scale", "missing joint"],
+    ids=["payload", "pose", "weak servo", "action scale", "missing joint", "weak motor", "slippery foot", "big foot"],
 )
 def test_a_lopsided_robot_has_no_symmetry_and_is_told_why(xml, options, cause, caplog):
     env = make(xml, **options)

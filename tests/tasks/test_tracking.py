@@ -124,6 +124,15 @@ def test_check_says_where_the_motion_breaks_a_limit(capsys):
     assert "speed limit of 40 rad/s" in env.task.check_notes(env.sim)[1]
 
 
+def test_check_says_where_the_base_jumps_or_sinks():
+    qpos = CLIP.copy()
+    qpos[:7, 2] -= 0.1
+    qpos[61:, 0] += 5
+    env = tracking(clip_options(qpos))
+    jump, depth = env.task.check_notes(env.sim)
+    assert "250 m/s, at 1.00 s" in jump and "0.100 m into the ground, at 0.00 to 0.10 s" in depth
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [

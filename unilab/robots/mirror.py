@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 
 from unilab.robots import anatomy
+from unilab.robots.actuators import strength
 
 _FLIP = np.array([1.0, -1.0, 1.0])
 _MAX_GAP = 0.05  # between a part and its partner's image, as a share of the robot's size
@@ -58,6 +59,20 @@ def mirror_points(points: np.ndarray, tolerance: float, what: str) -> list[int]:
     return [int(index) for index in order]
 
 
+def compare_soles(model: mujoco.MjModel, data: mujoco.MjData, feet: Sequence[int], order: Sequence[int]) -> None:
+    """Each foot's lowest collider with its partner's, for what `try_mirror` cannot see. The ground is at zero."""
+    base = int(model.body_rootid[feet[0]])
+    geoms = [anatomy.link_geoms(model, anatomy.solid_geoms(model, base), foot) for foot in feet]
+    soles = np.array([own[anatomy.bottoms(model, data, own).argmin()] for own in geoms])
+    heights, friction = anatomy.bottoms(model, data, soles), model.geom_friction[soles, 0]
+    for index, partner in enumerate(order):
+        names = f"{model.body(feet[index]).name} and {model.body(feet[partner]).name}"
+        if abs(gap := heights[index] - heights[partner]) > _MAX_GAP * data.subtree_com[base, 2]:
+            raise NotSymmetricError(f"the soles of {names} are {abs(gap):.3f} m apart in height")
+        if friction[index] < (1 - _MAX_DIFFERENCE) * friction[partner]:
+            raise NotSymmetricError(f"{names} have a friction of {friction[index]:g} and {friction[partner]:g}")
+
+
 def try_mirror(
     model: mujoco.MjModel,
     start: mujoco.MjData,
@@ -95,3 +110,7 @@ def try_mirror(
     if not shares.max() <= _MAX_DIFFERENCE:
         name = [*(model.joint(joint).name for joint in joints), *["the base"] * 3][shares.argmax()]
         raise NotSymmetricError(f"under mirrored actions, the motion of {name} differs by {shares.max():.0%}")
+    limits = np.array([strength(model, actuator) for actuator in actuators])  # which floating seldom reaches
+    for index in np.flatnonzero(limits < (1 - _MAX_DIFFERENCE) * limits[order]):
+        torques = f"{limits[index]:g}, and its partner's {limits[order[index]]:g}"
+        raise NotSymmetricError(f"the torque limit of {model.joint(joints[index]).name} is {torques}")

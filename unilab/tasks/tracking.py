@@ -17,7 +17,7 @@ from unilab.env.scene import compile_model, stored_model
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError
 from unilab.robots import Actions, Contacts, JointAction, Robot, motors
-from unilab.robots.motions.checks import broken_limits
+from unilab.robots.motions.checks import base_notes, broken_limits
 from unilab.robots.motions.files import MAX_FPS, QuatOrder
 from unilab.robots.motions.motion import Motion
 from unilab.robots.motions.skeleton import Skeleton
@@ -227,7 +227,8 @@ class Tracking(LeggedTask):
             is_limited = actuator.gaintype[0] == mujoco.mjtGain.mjGAIN_DCMOTOR and motors.top_speed(actuator.gainprm)
             speeds[sim.model.joint(actuator.trnid[0]).name] = is_limited or _USUAL_MAX_SPEED
         speeds = per_joint(self.max_joint_speed, speeds, "task.max_joint_speed")
-        found = broken_limits(self._skeleton(sim.model), self._motion.frames, sim.dt, speeds)
+        robot, frames = self._skeleton(sim.model), self._motion.frames
+        found = broken_limits(robot, frames, sim.dt, speeds) + base_notes(robot, frames, sim.dt)
         return found or [f"The motion, of {self._motion.seconds:.2f} s, keeps to the joints' ranges and speeds."]
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:

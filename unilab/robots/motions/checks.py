@@ -1,5 +1,6 @@
 """What is wrong with a motion: faults for which it is refused, and limits of the robot that it breaks."""
 
+import warnings
 from collections.abc import Mapping
 
 import mujoco
@@ -11,6 +12,7 @@ from unilab.robots.motions.skeleton import Skeleton
 
 _TO_WXYZ = {"wxyz": [3, 4, 5, 6], "xyzw": [6, 3, 4, 5]}
 _SLACK = 0.01  # rad or m beyond a joint's range, which a retargeting tool's rounding may leave
+_MAX_BASE_SPEED = 10.0  # m/s
 _SPANS_SHOWN = 4
 
 
@@ -47,7 +49,8 @@ def _require_radians(recording: Recording, robot: Skeleton) -> None:
         column = hinges[hinge]
         raise ConfigError(
             f"{recording.where(frame)}: {robot.label(column)} is at {frames[frame, column]:.4g}, and its range is "
-            f"{low[column]:.3g} to {high[column]:.3g} rad. The angles seem to be in degrees. Convert them to radians."
+            f"{low[column]:.3g} to {high[column]:.3g} rad. If the angles are in degrees, convert them to radians. "
+            "If not, mend that value."
         )
 
 
@@ -70,6 +73,26 @@ def _require_upright(recording: Recording, frames: np.ndarray, robot: Skeleton) 
             f"the file has {', '.join(other)}, set task.motion_quat_order={other}. If the motion is meant so, set "
             f"task.motion_quat_order={order}."
         )
+    if swapped > own.mean() - 0.1:  # the wrong order then shows in the feet
+        slides = [_sliding(recording, frames[:, _TO_WXYZ[x]], robot) for x in (order, other)]
+        if slides[0] > 2 * slides[1] + 0.02 * robot.size:
+            message = (
+                f"In {recording.path}, the feet slide at {slides[0]:.2f} m/s with the quaternion in the order "
+                f"{', '.join(order)}, and at {slides[1]:.2f} m/s with {', '.join(other)}. Set task.motion_quat_order."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _sliding(recording: Recording, quats: np.ndarray, robot: Skeleton) -> float:
+    """The mean speed of whichever of the robot's geoms is slowest at the time."""
+    frames, speeds = np.c_[recording.frames[:, :3], quats, recording.frames[:, 7:]], []
+    own = np.isin(robot.model.geom_bodyid, robot.bodies)
+    for index in range(0, len(frames) - 1, len(frames) // 200 + 1):
+        robot.pose(frames[index])
+        before = robot.data.geom_xpos[own]
+        robot.pose(frames[index + 1])
+        speeds.append(np.linalg.norm(robot.data.geom_xpos[own] - before, axis=1).min() * recording.fps)
+    return float(np.mean(speeds))
 
 
 def broken_limits(robot: Skeleton, frames: np.ndarray, dt: float, max_speeds: Mapping[str, float]) -> list[str]:
@@ -89,6 +112,21 @@ def broken_limits(robot: Skeleton, frames: np.ndarray, dt: float, max_speeds: Ma
                 f"The motion moves {name} at up to {speeds.max():.3g} {unit}/s, past its speed limit of "
                 f"{max_speeds[name]:.3g} {unit}/s, at {_spans(speeds > max_speeds[name], dt)}."
             )
+    return found
+
+
+def base_notes(robot: Skeleton, frames: np.ndarray, dt: float) -> list[str]:
+    """A sentence if the base jumps, and one if the robot goes into the ground."""
+    speeds, depths, found = np.linalg.norm(np.diff(frames[:, :3], axis=0), axis=1) / dt, np.zeros(len(frames)), []
+    if (is_fast := speeds > _MAX_BASE_SPEED).any():
+        found.append(f"The motion's base jumps, at up to {speeds.max():.3g} m/s, at {_spans(is_fast, dt)}.")
+    for index, frame in enumerate(frames):
+        robot.pose(frame)
+        depths[index] = -robot.lowest_point()
+    if (is_deep := depths > 0.04 * robot.size).any():
+        found.append(
+            f"The motion takes the robot up to {depths.max():.3f} m into the ground, at {_spans(is_deep, dt)}."
+        )
     return found
 
 

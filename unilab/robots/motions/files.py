@@ -60,7 +60,7 @@ def read_recording(path: Path, fps: float | None, robot: Skeleton) -> Recording:
 
 def _read_csv(path: Path, fps: float | None, robot: Skeleton) -> Recording:
     fps, width = _frame_rate(path, fps), len(robot.standing)
-    numbers, lines, header = array("d"), list[int](), list[str]()
+    numbers, lines, headers = array("d"), list[int](), list[list[str]]()
     with path.open(encoding="utf-8-sig") as file:
         sample = "".join(x for x in itertools.islice(file, 50) if not x.startswith("#"))
         separator = next((x for x in ";\t" if sample.count(x) >= 6), "," if "," in sample else " ")
@@ -71,7 +71,7 @@ def _read_csv(path: Path, fps: float | None, robot: Skeleton) -> Recording:
                 cells.pop()
             values = [_number(cell) for cell in cells]
             if not lines and cells and (values.count(None) > len(cells) / 2 or values == list(range(len(cells)))):
-                header = cells  # pandas numbers the columns of a bare array
+                headers.append(cells[cells[0] == "#" :])  # pandas numbers the columns of a bare array
             elif cells and not cells[0].startswith("#"):
                 _require_width(f"{path}, row {reader.line_num}", len(cells), robot)
                 if None in values:
@@ -82,8 +82,12 @@ def _read_csv(path: Path, fps: float | None, robot: Skeleton) -> Recording:
                 lines.append(reader.line_num)
                 _require_short(path, len(lines), fps)
     recording = Recording(path, np.array(numbers).reshape(-1, width), fps, "xyzw", lines)
-    if len(header) == width:
-        _follow_header(recording, header, robot)
+    headers = [header for header in headers if len(header) >= width]
+    if any([cell[-1:].lower() for cell in header[3:7]] == list("wxyz") for header in headers):
+        recording.quat_order = "wxyz"
+    for header in headers:
+        if _follow_names(recording, header[7 - width :], robot):
+            break
     return recording
 
 
@@ -94,14 +98,23 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def _follow_header(recording: Recording, header: list[str], robot: Skeleton) -> None:
-    """Where it names the quaternion's parts or all of the robot's joints, their order is the header's."""
-    if [cell[-1:].lower() for cell in header[3:7]] == list("wxyz"):
-        recording.quat_order = "wxyz"
-    named, own = ([x.lower().removesuffix("_joint") for x in names] for names in (header[7:], robot.names))
-    if named != own and sorted(named) == sorted(own):
-        recording.frames[:, 7:] = recording.frames[:, [7 + named.index(name) for name in own]]
-        recording.changes.append("the joints were put in the model's order, by the names in the header")
+def _follow_names(recording: Recording, names: list[str], robot: Skeleton) -> bool:
+    """Reorder the joints if `names`, one for each column, ask for it. A name may have a prefix or a suffix."""
+    own = [name.lower().removesuffix("_joint") for name in robot.names]
+    meant = [max((x for x in own if x in name.lower()), key=len, default=None) for name in names]
+    if len(names) != len(own) or len(own) != recording.frames.shape[1] - 7:
+        return False
+    if not (misplaced := [(i, name) for i, name in enumerate(meant) if name not in (None, own[i])]):
+        return False
+    if missing := [full for name, full in zip(own, robot.names, strict=True) if name not in meant]:
+        index = misplaced[0][0]
+        raise ConfigError(
+            f"{recording.path} has {names[index]!r} in column {index + 8}, where the model has {robot.names[index]}, "
+            f"and cannot be reordered, since it names no {missing[0]}. Give the joints the model's names."
+        )
+    recording.frames[:, 7:] = recording.frames[:, [7 + meant.index(name) for name in own]]
+    recording.changes.append("the joints were put in the model's order, by their names in the file")
+    return True
 
 
 def _read_npy(path: Path, fps: float | None, robot: Skeleton) -> Recording:
@@ -118,7 +131,10 @@ def _read_npz(path: Path, fps: float | None, robot: Skeleton) -> Recording:
                 raise ConfigError(
                     f"{path} has the arrays {list(arrays)}. It needs 'qpos', or all of {list(_NPZ_KEYS)}."
                 )
-            return _from_qpos(path, arrays["qpos"], fps, robot)
+            recording = _from_qpos(path, arrays["qpos"], fps, robot)
+            names = np.ravel(arrays.get("joint_names", [])).astype(str).tolist()
+            _follow_names(recording, names[-len(robot.names) :], robot)
+            return recording
         joints, positions, quats = (arrays[key].astype(float) for key in _NPZ_KEYS)
     bodies = (*joints.shape[:1], *positions.shape[1:2])
     if joints.ndim != 2 or (positions.shape, quats.shape) != ((*bodies, 3), (*bodies, 4)) or not positions.size:

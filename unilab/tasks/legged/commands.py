@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,7 +67,7 @@ class Joystick:
     def _checked(self, command: Any) -> Tensor:
         shapes = self.command.shape[1:], self.command.shape
         try:
-            values = torch.as_tensor(command, dtype=torch.float32).detach()
+            values = torch.as_tensor(command if isinstance(command, Tensor) else np.array(command)).detach().float()
         except (TypeError, ValueError, RuntimeError):
             values = torch.zeros(())
         # The env's own check finds a NaN in a tensor on the GPU, with no wait.

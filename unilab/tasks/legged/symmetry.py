@@ -4,7 +4,7 @@ import mujoco
 import numpy as np
 
 from unilab.env.symmetry import Mirror, Symmetry
-from unilab.robots.mirror import NotSymmetricError, mirror_joints, mirror_points, try_mirror
+from unilab.robots.mirror import NotSymmetricError, compare_soles, mirror_joints, mirror_points, try_mirror
 from unilab.tasks.legged.sensors import IMU
 
 _VECTOR, _ROTATION = Mirror([1, -1, 1]), Mirror([-1, 1, -1])
@@ -27,6 +27,7 @@ def walking_symmetry(
         raise NotSymmetricError("the mirror image of its gait is another gait")
     actuators = [list(model.actuator_trnid[:, 0]).index(joint) for joint in joints]
     try_mirror(model, stand, actuators, np.array(list(scales.values())), (order, signs), IMU)
+    compare_soles(model, stand, [int(model.site(f"unilab_foot{i}").bodyid[0]) for i in range(len(feet))], feet)
     by_joint, by_foot = Mirror(signs, order), Mirror(order=feet)
     terms = dict.fromkeys(("joint_positions", "joint_velocities", "last_action"), by_joint)
     terms |= {"gyro": _ROTATION, "up": _VECTOR, "velocity": _VECTOR, "command": Mirror([1, -1, -1]), "height": Mirror()}
