@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,18 +154,29 @@ def test_a_released_run_keeps_stepping_in_place_and_can_be_steered():
     torch.testing.assert_close(env.task.rewards(env.sim)["track_velocity"], expected)
 
 
-def test_a_standing_biped_is_pushed_twice_as_often():
-    env = legged_support.make(legged_support.biped(), num_envs=400, push_speed=1.0, push_seconds=0.1)
-    env.task.steer([[0, 0, 0]] * 200 + [[0.5, 0, 0]] * 200)
-    never = torch.zeros(400, dtype=torch.bool)
-    for _ in range(50):  # with no physics, so that only a push changes the velocity
-        env.task.advance(env.sim, never, never)
-    pushed = []
-    for _ in range(10):
-        before = env.sim.qvel.clone()
-        env.task.advance(env.sim, never, never)
-        pushed.append((env.sim.qvel != before).any(dim=1))
-    assert torch.stack(pushed).view(10, 2, 200).float().mean(dim=(0, 2)).tolist() == pytest.approx([0.4, 0.2], abs=0.04)
+def test_a_biped_is_pushed_more_often_in_training_alone():
+    def share_pushed(env):
+        never, pushed = torch.zeros(env.num_envs, dtype=torch.bool), []
+        for _ in range(20):  # with no physics, so that only a push changes the velocity
+            before = env.sim.qvel.clone()
+            env.task.advance(env.sim, never, never)
+            pushed.append((env.sim.qvel != before).any(dim=1))
+        return float(torch.stack(pushed).float().mean())
+
+    class Watched(Velocity):
+        def before_training(self, sim):
+            super().before_training(sim)
+            calls.append(1)
+
+    calls = []
+    Path("robot.xml").write_text(legged_support.biped())
+    run = tiny_run(Watched, {"robot": "robot.xml", "push_seconds": 0.1})
+    env, _ = unilab.load(run, task=Watched, num_envs=100, backend="cpu")
+    assert calls == [1] and share_pushed(env) == pytest.approx(0.2, abs=0.04)
+    env.task.before_training(env.sim)
+    assert share_pushed(env) == pytest.approx(0.5, abs=0.04)
+    env.task.before_evaluation(env.sim)
+    assert share_pushed(env) == pytest.approx(0.2, abs=0.04)
 
 
 def test_steer_takes_a_reversed_array_and_a_list_of_tensors():

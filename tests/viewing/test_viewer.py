@@ -81,6 +81,19 @@ def test_a_robot_is_steered_in_a_browser_with_markers_and_plots():
         assert any(arrow_pixels() > 30 for _ in range(30))
 
 
+@needs_a_browser
+def test_a_motion_is_shown_as_a_ghost_in_a_browser():
+    def ghost_pixels():
+        red, green, blue = scene_of(page)
+        return ((green > red + 20) & (green > blue + 5)).sum()
+
+    with viewing(str(tiny_run("tracking", iterations=0).dir)) as page:
+        press(page, "Pause")
+        assert any(ghost_pixels() > 300 for _ in range(30))
+        page.get_by_label("Markers").uncheck()
+        assert any(ghost_pixels() < 30 for _ in range(30))
+
+
 @pytest.mark.parametrize("backend", ["cpu", "mjwarp"])
 def test_the_plots_have_the_shown_envs_own_terms_and_a_push_moves_only_that_env(backend):
     module = pytest.importorskip("unilab.viewing.viewer")

@@ -100,6 +100,13 @@ class Task(TaskSettings):
         """The task's left-right mirror, if it has one. With it, PPO learns both sides at once."""
         return None
 
+    def ignored_columns(self, sim: Sim) -> dict[str, list[int]]:
+        """What PPO need not learn from: columns of observation terms, by name, and under "action" those of actions."""
+        return {}
+
+    def before_training(self, sim: Sim) -> None:
+        """Change tensors in place for `unilab train`, where practice should differ from the task as it is set."""
+
     def before_evaluation(self, sim: Sim) -> None:
         """Change tensors in place for `unilab eval` and `play`, where episodes should differ from those of training."""
 

@@ -125,6 +125,7 @@ class Trainer:
         else:
             self.env = TorchEnv(cast(Task, cfg.task), settings)
         env = self._stack.enter_context(self.env)
+        env.task.before_training(env.sim)
         if cfg.iterations is None:
             cfg.iterations = max(self.iteration, getattr(env.task, "training_iterations", _USUAL_ITERATIONS))
         inferred = inferred_settings(env.task) | (saved.inferred if saved else {})

@@ -16,7 +16,7 @@ from unilab.env.markers import Arrow, Marker, Sphere
 from unilab.env.sim import Sim
 from unilab.env.symmetry import Symmetry
 from unilab.robots import Actions, Contacts, JointAction, Robot
-from unilab.robots.anatomy import equality_rows
+from unilab.robots.anatomy import equality_rows, walking_joints
 from unilab.robots.mirror import NotSymmetricError
 from unilab.tasks.ground import bounds
 from unilab.tasks.legged.commands import Joystick
@@ -66,7 +66,7 @@ class Velocity(LeggedTask):
     """A factor on all observation noise."""
     push_speed: _Amount = 0.3
     push_seconds: Positive = 8.0
-    """The mean time between pushes. A standing biped gets twice as many."""
+    """The mean time between pushes. In training, a biped gets 2.5 times as many."""
     height_scan: bool | Literal["critic"] = False
     """Observe the ground's height on a grid around the base. With "critic", the policy stays blind."""
 
@@ -120,6 +120,11 @@ class Velocity(LeggedTask):
         servos = JointAction(self._driven, "raw", self.action_scale, clip=MAX_ACTION)
         self._actions, self.scales = Actions(servos), servos.scale
         self.num_actions, self.action_limit = len(joints), MAX_ACTION
+        walking = walking_joints(model, [model.body(foot).id for foot in self.feet])
+        is_small = [self.action_scale[name] <= self._idle_action_scale for name in self.joints]
+        self._idle = [i for i, joint in enumerate(joints) if is_small[i] and joint not in walking]
+        self._is_active = sim.tensor([i not in self._idle for i in range(len(joints))])
+        self._push_interval = sim.tensor(1.0)  # as a share of push_seconds
         self.positions = sim.tensor(model.jnt_qposadr[joints], torch.int64)
         self.speeds = sim.tensor(model.jnt_dofadr[joints], torch.int64)
         self.servos = sim.tensor([list(model.actuator_trnid[:, 0]).index(joint) for joint in joints], torch.int64)
@@ -200,9 +205,14 @@ class Velocity(LeggedTask):
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         swing = self._clock(sim, self.foot_phase).sin()  # positive while a foot should be in the air
         change = sim.action - sim.last_action
+        change = change * self._is_active if self._idle else change
         if self._rest is not None:  # at rest, every foot belongs on the ground, and trembling costs 9 times as much
             swing, change = swing.lerp(self._mid_stance, self._rest), change.addcmul_(change, self._rest, value=2)
-        contact, per_foot, per_joint = self._contacts.touching, 1 / swing.shape[1], 1 / self.num_actions
+        contact, per_foot, per_joint = (
+            self._contacts.touching,
+            1 / swing.shape[1],
+            1 / max(1, self.num_actions - len(self._idle)),
+        )
         off_arc = swing.sub(self._foot_heights(), alpha=1 / self.lift).clamp(-0.7, 1.2) * (swing > 0)
         tracking, sag = (self._sharpness * self.error).exp(), self.base_height - self.tall
         if self.ground.level is None:  # striding over a gap is not a leap of its depth
@@ -226,7 +236,7 @@ class Velocity(LeggedTask):
             # A bonus, since a penalty would grow after a push, and forbid the step that prevents a fall.
             middle = self._feet("position")[..., :2].mean(dim=1) + _turned(self._over_feet, sim.sensor("forward"))[:, 0]
             lean = (sim.sensor("position")[:, :2] - middle).norm(dim=1) / self.tall
-            tremble = ((sim.action - sim.last_action) * self.scales).norm(dim=1) / self.scales.norm()
+            tremble = ((sim.action - sim.last_action) * self.scales * self._is_active).norm(dim=1) / self.scales.norm()
             unrest = 20 * lean + 3 * tremble - 2.5 * self._sharpness[0] * self.error[:, 0]
             terms["standing"] = 10 * self._rest[:, 0] * contact.all(dim=1) * (-unrest).exp()
         return terms
@@ -237,8 +247,8 @@ class Velocity(LeggedTask):
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
         self._joystick.advance(sim, ended := terminated | truncated)
-        hurry = 1 + self._rest[:, 0] if self._rest is not None and self._balances else 1
-        push(sim, self.root, self.push_speed, min(self.push_seconds, 1e30) / hurry)
+        interval = self._push_interval if self._balances else 1
+        push(sim, self.root, self.push_speed, min(self.push_seconds, 1e30) * interval)
         if self.curriculum:
             self.curriculum.keep_on_tile(sim, ~ended)
             self.curriculum.update(sim, truncated & (self.episode_error < 0.35 * sim.episode_step), terminated)
@@ -287,13 +297,22 @@ class Velocity(LeggedTask):
         quat = torch.addcmul(cos * self._facing_ahead, sin, self._facing_back)
         sim.write("qpos", torch.cat([xy, z, quat], dim=1), mask, joint=self.root)
 
+    def before_training(self, sim: Sim) -> None:
+        if self.can_stand:  # a run that was stored without that setting resumes as it was
+            self._push_interval.fill_(0.4)
+
     def before_evaluation(self, sim: Sim) -> None:
+        self._push_interval.fill_(1.0)
         self._joystick.leave_out_stops()  # standing still would be an easy way to a low error
+
+    def ignored_columns(self, sim: Sim) -> dict[str, list[int]]:
+        """An arm that hardly moves gives only noise, which would more than double the steps that walking takes."""
+        terms = ("action", "last_action", "joint_positions", "joint_velocities")
+        return dict.fromkeys(terms, self._idle) if self._idle and not self._overridden() else {}
 
     def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
         assert isinstance(self.action_scale, dict) and self.joints
-        own = [x for x in _STEP_METHODS if getattr(type(self), x, None) is not getattr(Velocity, x, None)]
-        if own and type(self).mirror_symmetry is Velocity.mirror_symmetry:
+        if (own := self._overridden()) and type(self).mirror_symmetry is Velocity.mirror_symmetry:
             log.info("Symmetry is not used, since %s() might break it. To use it, define mirror_symmetry().", own[0])
             return None
         scales, groups = {joint: self.action_scale[joint] for joint in self.joints}, self.foot_phase.cpu().numpy()
@@ -324,6 +343,9 @@ class Velocity(LeggedTask):
         fall = {"max_tilt": MAX_TILT, "min_height": MIN_HEIGHT * self.tall}
         described = describe_velocity(self, sim.model, self._start_position[:2].tolist(), MAX_ACTION)
         return described | {"fall": fall if type(self).terminations is Velocity.terminations else None}
+
+    def _overridden(self) -> list[str]:
+        return [x for x in _STEP_METHODS if getattr(type(self), x, None) is not getattr(Velocity, x, None)]
 
     def _draw_command(self, sim: Sim, mask: Tensor) -> None:
         drawn = sim.uniform(self.command_low, self.command_high, self.command.shape)

@@ -9,6 +9,7 @@ from torch.distributions import Normal, kl_divergence
 
 from unilab.config.training import PpoCfg
 from unilab.env.torch_env import TorchEnv
+from unilab.learning.algos.ignored_columns import freeze_ignored_columns
 from unilab.learning.algos.learner import Report
 from unilab.learning.algos.on_policy import OnPolicy
 from unilab.learning.algos.symmetry import make_symmetric
@@ -31,6 +32,7 @@ class Ppo(OnPolicy):
         self._old_log_std = torch.zeros(env.num_actions, device=env.device)
         self._entropy_coef = torch.full((), cfg.entropy_coef, device=env.device)
         self._symmetric = make_symmetric(env, self._models) if cfg.symmetry else None
+        self._is_trained = freeze_ignored_columns(env, self._models)
         self._capture()
 
     def iterate(self, iteration: int) -> Report:
@@ -97,6 +99,8 @@ class Ppo(OnPolicy):
             torch.where(kl > 2 * desired, (rate / _RATE_FACTOR).clamp_(min=_MIN_RATE), raised, out=rate)
         if self._symmetric:
             self._symmetric.weights.average_(self.optimizer.gradients[: -len(self.optimizer.extra)])
+        if self._is_trained is not None:
+            self.optimizer.gradients[: len(self._is_trained)].mul_(self._is_trained)
         super()._descend()
 
     def _measure_means(self) -> None:
