@@ -23,7 +23,7 @@ def freeze_ignored_columns(env: TorchEnv, models: Mapping[str, Model]) -> Tensor
     if not ignored or not all(model.is_builtin for model in models.values()):
         return None
     _check(ignored, layout)
-    factors = {x: torch.ones_like(x) for model in models.values() for x in model.parameters()}
+    factors: dict[Tensor, Tensor] = {x: torch.ones_like(x) for model in models.values() for x in model.parameters()}
     for model in models.values():
         network = model.network
         assert isinstance(network, FeedForward)
