@@ -10,7 +10,7 @@ import torch
 
 import unilab
 from legged_support import CALM, QUADRUPED, biped, hexapod, in_world
-from motion_support import CLIP, MODEL, STANDING_HEIGHT, clip_options, qpos_at, tracking
+from motion_support import CLIP, MODEL, STANDING_HEIGHT, clip_options, qpos_at, real_clip, tracking
 from support import ROOT, assert_same, cli, cli_error, constant, host_reads, only, python, rollout, tiny_run
 from unilab.tasks.legged.reference import Starts
 
@@ -203,3 +203,27 @@ def test_the_quadruped_learns_the_generated_motion():
         for x in (0, 60)
     )
     assert after["success"] > 0.95 and after["body_error"] < 0.6 * before["body_error"]
+
+
+def test_g1s_arms_are_learned_only_where_they_may_bear_weight():
+    rows = np.loadtxt(real_clip("B_HandsUp.csv"), delimiter=",")[:30]
+    standing = np.c_[rows[:, :3], rows[:, [6, 3, 4, 5]], rows[:, 7:]]
+    lying = standing * 0 + np.r_[0, 0, 0.1, 0.5**0.5, 0, 0.5**0.5, 0, np.zeros(29)]
+    for qpos, idle in ((standing, list(range(15, 29))), (lying, None)):
+        env = tracking(clip_options(qpos) | {"motion_quat_order": "wxyz"}, task="g1_tracking")
+        assert env.task.ignored_columns(env.sim).get("action") == idle
+
+
+def test_training_alone_has_more_pushes():
+    env = tracking(clip_options() | {"push_speed": 0.3, "push_seconds": 0.2}, 1000)
+    never = torch.zeros(1000, dtype=torch.bool)
+    for prepare, share in (
+        (lambda sim: None, 0.1),
+        (env.task.before_training, 0.333),
+        (env.task.before_evaluation, 0.1),
+    ):
+        prepare(env.sim)
+        env.reset()
+        before = env.sim.qvel.clone()
+        env.task.advance(env.sim, never, never)
+        assert float((env.sim.qvel != before).any(dim=1).float().mean()) == pytest.approx(share, abs=0.04)

@@ -17,6 +17,7 @@ from unilab.env.scene import compile_model, stored_model
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError
 from unilab.robots import Actions, Contacts, JointAction, Robot, motors
+from unilab.robots.anatomy import leg_joints, walking_joints
 from unilab.robots.motions.checks import base_notes, broken_limits
 from unilab.robots.motions.files import MAX_FPS, QuatOrder
 from unilab.robots.motions.motion import Motion
@@ -127,7 +128,7 @@ class Tracking(LeggedTask):
         self._root = sim.model.joint(sim.model.body(self.base).jntadr[0]).name
         self._height, self._level, self._vertical = self.height, sim.tensor([1, 1, 0]), sim.tensor([0, 0, 1])
         self._beside = sim.tensor([0.35 * skeleton.size, 0.75 * skeleton.size, 0])
-        self._base_columns = skeleton.qpos.start
+        self._base_columns, self._push_interval = skeleton.qpos.start, sim.tensor(1.0)  # a share of push_seconds
 
         self._first_frame = sim.buffer("first_frame", dtype=torch.int64)
         self._offsets = sim.buffer("offsets", (len(self.bodies) + len(self.feet), 3))  # of the bodies, then the feet
@@ -184,7 +185,7 @@ class Tracking(LeggedTask):
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
         self._starts.note(self.frame(sim), terminated)
-        push(sim, self._root, self.push_speed, self.push_seconds)
+        push(sim, self._root, self.push_speed, self._push_interval * self.push_seconds)
 
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
         frame, reference, base = self.frame(sim), self._reference, sim.joint(self._root)
@@ -212,8 +213,26 @@ class Tracking(LeggedTask):
         sim.write("qpos", self._reference.start_qpos[first], mask)
         sim.write("qvel", self._reference.qvel[first], mask)
 
+    def before_training(self, sim: Sim) -> None:
+        """More pushes, so that there are more recoveries to learn from."""
+        self._push_interval.fill_(0.3)
+
     def before_evaluation(self, sim: Sim) -> None:
+        self._push_interval.fill_(1.0)
         self._starts.stop_sampling()
+
+    def ignored_columns(self, sim: Sim) -> dict[str, list[int]]:
+        """A light limb that stays off the ground, such as an arm, follows the motion well without being learned."""
+        if any(getattr(type(self), x) is not getattr(Tracking, x) for x in ("act", "rewards", "observe")):
+            return {}
+        model, is_low = sim.model, self._reference.lowest < 0.3 * self._height
+        feet = [model.body(foot).id for foot in self.feet or ()]
+        carrying = walking_joints(model, feet).union(*(leg_joints(model, x) for x in [*feet, *np.flatnonzero(is_low)]))
+        is_light = model.body_subtreemass < 0.2 * model.body(self.base).subtreemass
+        joints = [model.joint(name).id for name in self._driven.names]
+        idle = [i for i, joint in enumerate(joints) if joint not in carrying and is_light[model.jnt_bodyid[joint]]]
+        terms = ("action", "last_action", "joint_errors", "joint_velocities", *self._reference.preview)
+        return dict.fromkeys(terms, idle) if idle else {}
 
     def draw_markers(self, sim: Sim) -> dict[str, Marker]:
         """The ghost stays beside the robot, however far that drifts."""
@@ -258,4 +277,4 @@ def _iterations(reference: Reference, height: float, num_feet: int) -> int:
     """On two legs, a motion takes the longer to learn, the further its feet move."""
     feet = (reference.feet + (reference.base_position * reference.base_position.new_tensor([1, 1, 0]))[:, None]).cpu()
     path = float(np.linalg.norm(np.diff(feet[::5], axis=0), axis=2).sum()) / height
-    return 300 if num_feet > 2 else min(3200, 300 + 100 * int(3 * path))
+    return 600 if num_feet > 2 else min(6500, 650 + 200 * int(3 * path))

@@ -30,6 +30,8 @@ class Reference:
         joints: The positions of the driven joints.
         targets: What the servos need to take these joints to the next frame, if nothing touches the robot.
         preview: What a policy is told of the motion, by name. None of it depends on the place or the heading.
+            Each part starts with a column for each driven joint.
+        lowest: Not by frame, but for each body of the model: its least height above the ground.
     """
 
     def __init__(
@@ -48,10 +50,11 @@ class Reference:
         joints, points = [model.joint(name).id for name in gains], [model.body(name).id for name in bodies]
         sites, dofs = [model.site(f"unilab_foot{index}").id for index in range(num_feet)], model.jnt_dofadr[joints]
         places, bias = np.zeros((count, len(points) + num_feet, 3)), np.zeros((count, model.nv))
-        starts = frames.clip(*robot.ranges())
+        starts, self.lowest = frames.clip(*robot.ranges()), np.full(model.nbody, np.inf)
         for index, frame in enumerate(frames):
             robot.pose(frame)
             places[index] = np.r_[data.xpos[points], data.site_xpos[sites]] - [*frame[:2], 0]
+            np.minimum(self.lowest, data.xpos[:, 2] - ground, out=self.lowest)
             starts[index, 2] += max(0.0, ground - robot.lowest_point())
             data.qvel[:] = qvel[index]
             mujoco.mj_comPos(model, data)
