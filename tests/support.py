@@ -117,6 +117,38 @@ class Counter(Cartpole):
         return {"policy": {"step": sim.episode_step}}
 
 
+class Trio(unilab.Task):
+    """Three sliders. "front" moves the third and the first, and "rear" the second. Each should copy its own cue."""
+
+    decimation, max_episode_seconds = 1, 0.05  # 5 steps
+    agents = (("front", [2, 0]), ("rear", [1]))
+
+    def build(self):
+        bodies = "".join(
+            f'<body pos="0 {i} 0"><joint name="j{i}" type="slide"/><geom size=".1"/></body>' for i in "012"
+        )
+        motors = "".join(f'<motor name="m{i}" joint="j{i}" ctrlrange="-1 1"/>' for i in "012")
+        scene = f'<option timestep="0.01"/><worldbody>{bodies}</worldbody><actuator>{motors}</actuator>'
+        return mujoco.MjSpec.from_string(f"<mujoco>{scene}</mujoco>")
+
+    def setup(self, sim):
+        for name, columns in self.agents:
+            sim.add_agent(name, actions=columns)
+        self.cues = sim.buffer("cues", 3)
+
+    def rewards(self, sim):
+        errors = (sim.action.clamp(-1, 1) - self.cues).abs()
+        own = torch.stack([errors[:, 0] + errors[:, 2], errors[:, 1]], dim=1)
+        return {"alive": torch.ones_like(sim.time), "copy": -own}
+
+    def observe(self, sim):
+        front = {"cues": self.cues[:, ::2], "step": sim.episode_step}
+        return {"front": front, "rear": {"cues": self.cues[:, 1]}, "critic": {"cues": self.cues, "qvel": sim.qvel}}
+
+    def reset(self, sim, mask):
+        torch.where(mask[:, None], sim.uniform(-0.8, 0.8, self.cues.shape), self.cues, out=self.cues)
+
+
 def build(task, num_envs=4, **cfg):
     return unilab.TorchEnv(task, unilab.EnvCfg(num_envs=num_envs, **{"backend": "cpu", **cfg}))
 

@@ -25,6 +25,7 @@ RECORD = Path(__file__).with_name("public_surface.txt")
 MODULES = (
     "unilab",
     "unilab.gymnasium",
+    "unilab.pettingzoo",
     "unilab.rsl_rl",
     "unilab.testing",
     "unilab.tasks.parts",

@@ -75,7 +75,7 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("gymnasium", "robots", "rsl_rl", "testing"):
+    if name in ("gymnasium", "pettingzoo", "robots", "rsl_rl", "testing"):  # pettingzoo is an extra, so not in __all__
         return import_module(f"unilab.{name}")
     for module, names in _EXPORTS.items():
         if name in names:

@@ -58,17 +58,21 @@ class NonFiniteError(UnilabError, FloatingPointError):
         source: "action", "ctrl", "reward" or "observation".
         term: The name of the reward or observation term, if it was one.
         env_ids: The envs in which it happened at that step.
+        agent: The agent whose action, reward or observation it was, if it was one agent's.
         dump: The flight recorder's file, for `unilab replay`, if one was written.
     """
 
     dump: Path | None = None
 
-    def __init__(self, step: int, source: str, term: str | None, env_ids: Sequence[int]) -> None:
+    def __init__(
+        self, step: int, source: str, term: str | None, env_ids: Sequence[int], agent: str | None = None
+    ) -> None:
         super().__init__(step, source, term, env_ids)
-        self.step, self.source, self.term, self.env_ids = step, source, term, list(env_ids)
+        self.step, self.source, self.term, self.env_ids, self.agent = step, source, term, list(env_ids), agent
 
     def __str__(self) -> str:
         what = f"{self.source} term {self.term!r}" if self.term else self.source
+        what += f" of agent {self.agent!r}" if self.agent else ""
         culprit = {
             "action": "the policy's output",
             "ctrl": "the action, and the task's act() and control()",

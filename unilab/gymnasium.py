@@ -15,7 +15,7 @@ from torch import Tensor
 from unilab.common.torch_internals import tree_map
 from unilab.config.resolver import env_cfg
 from unilab.env.layout import groups_seen_by
-from unilab.env.torch_env import TorchEnv, stepper_of
+from unilab.env.torch_env import TorchEnv, require_one_agent
 from unilab.errors import ConfigError
 
 __all__ = ["Env", "VectorEnv"]
@@ -32,7 +32,7 @@ class VectorEnv(gymnasium.vector.VectorEnv):
     metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
 
     def __init__(self, env: TorchEnv, arrays: Literal["numpy", "torch"] = "numpy") -> None:
-        stepper_of(env)  # which refuses anything but an env
+        require_one_agent(env, "unilab.gymnasium")
         if arrays not in ("numpy", "torch"):
             raise ConfigError(f'arrays={arrays!r} must be "numpy" or "torch".')
         self.env, self.num_envs, self._as_numpy = env, env.num_envs, arrays == "numpy"
@@ -81,7 +81,7 @@ class Env(gymnasium.Env):
     """An env with `num_envs=1`, in NumPy. As Gymnasium asks, call `reset` after an episode ends."""
 
     def __init__(self, env: TorchEnv) -> None:
-        stepper_of(env)  # which refuses anything but an env
+        require_one_agent(env, "unilab.gymnasium")
         if env.num_envs != 1:
             raise ConfigError(f"unilab.gymnasium.Env needs num_envs=1, not {env.num_envs}. For more, use VectorEnv.")
         self.env = env

@@ -8,7 +8,7 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from unilab.common.torch_internals import write_count
-from unilab.env.torch_env import TorchEnv, stepper_of
+from unilab.env.torch_env import TorchEnv, require_one_agent, stepper_of
 
 __all__ = ["VecEnv"]
 
@@ -20,6 +20,7 @@ class VecEnv(rsl_rl.env.VecEnv):
     """
 
     def __init__(self, env: TorchEnv) -> None:
+        require_one_agent(env, "unilab.rsl_rl")
         self._stepper = stepper_of(env)
         self.env, self.cfg, self.device, self.step_dt = env, env.cfg, env.device, env.dt
         self.num_envs, self.num_actions = env.num_envs, env.num_actions

@@ -21,6 +21,7 @@ ALGOS = {
     "ppo_recurrent": ("algo.epochs=1", "algo.minibatches=2", "algo.rnn=lstm", "algo.rnn_size=4"),
     "sac": ("algo.batch_size=8", "algo.warmup_transitions=8", "algo.updates_per_step=1", "algo.replay_capacity=200"),
 }
+ALGOS |= {"ippo": (*ALGOS["ppo"], "algo.share_weights=true"), "mappo": ALGOS["ppo"], "isac": ALGOS["sac"]}
 ROBOTS = {"go1": "unitree_go1", "g1": "unitree_g1", "cassie": "agility_cassie", "lift": "franka_emika_panda"}
 
 
@@ -46,6 +47,12 @@ def test_it_trains_resumes_evaluates_and_exports(algo, backend, capsys):
     np.testing.assert_allclose(session.run(None, {"obs": obs, **memory})[0], action, atol=1e-5)
 
 
+def test_independent_sac_trains_and_evaluates(capsys):
+    settings = ("task=support:Trio", "backend=mujoco", "env.device=cuda:1", "algo=isac", *SMALL, *ALGOS["isac"])
+    cli(capsys, "train", "--pretend-gpu", *settings, "algo.share_weights=true", "iterations=1", "run_dir=run")
+    assert list(cli(capsys, "eval", "--pretend-gpu", "run", "episodes=4")["agent_returns"]) == ["front", "rear"]
+
+
 def test_a_gpu_run_on_a_laptop_is_told_to_use_the_cpu_backend(capsys):
     if torch.cuda.is_available():
         pytest.skip("this machine has a GPU")
@@ -55,7 +62,7 @@ def test_a_gpu_run_on_a_laptop_is_told_to_use_the_cpu_backend(capsys):
     assert "cannot run torch.compile" in cli_error(capsys, "train", "--pretend-gpu", *SMALL, "env.compile=true")
 
 
-@pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent"])
+@pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent", "ippo", "mappo"])
 def test_an_iteration_is_replayed_and_waits_once(algo):
     counts = []
 
@@ -63,7 +70,8 @@ def test_an_iteration_is_replayed_and_waits_once(algo):
         counts.append((gpu.eager_kernels.total(), gpu.waits.total()))
         gpu.clear_counts()
 
-    task, settings = read_settings(["task=support:Busy", f"algo={algo}", *SMALL, *ALGOS[algo], "algo.steps_per_env=24"])
+    task = "task=support:Busy" if algo.startswith("ppo") else "task=support:Trio"
+    task, settings = read_settings([task, f"algo={algo}", *SMALL, *ALGOS[algo], "algo.steps_per_env=24"])
     with PretendGpu() as gpu:
         unilab.train(task, callback=note, iterations=3, **settings)
     assert all(eager <= 100 and waits == 1 for eager, waits in counts[1:]), counts

@@ -38,9 +38,10 @@ def two_nodes(*commands):
 
 
 def test_two_ranks_share_weights_and_normalisers_and_resume_bit_for_bit():
-    algos = {"ppo": (), "sac": SAC}
+    busy, trio = "task=support:Busy", "task=support:Trio"
+    algos = {"ppo": (busy,), "sac": (busy, *SAC), "mappo": (trio, "algo=mappo"), "isac": (trio, "algo=isac", *SAC[1:])}
     commands = [
-        ("task=support:Busy", *SMALL, *settings, f"iterations={count}", f"run_dir={name}{count}")
+        (*SMALL, *settings, f"iterations={count}", f"run_dir={name}{count}")
         for name, settings in algos.items()
         for count in (5, 10)
     ]

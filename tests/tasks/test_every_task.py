@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import unilab
-from support import ROOT, assert_same, cli, host_reads, menagerie, presets, rollout
+from support import ROOT, assert_same, cli, host_reads, menagerie, presets, rollout, training_config
 
 MOTOR = f"{ROOT / 'examples/motor.py'}:MotorReacher"
 RARER = [pytest.param(x, marks=pytest.mark.slow) for x in ("half_cheetah", "walker2d", "humanoid", "lift", MOTOR)]
+RARER += [pytest.param(x, marks=pytest.mark.slow) for x in ("carry", "ant_4x2")]
 
 
-@pytest.mark.parametrize("name", ["hopper", "ant", "reach", *RARER])
+@pytest.mark.parametrize("name", ["hopper", "hopper_3x1", "ant", "reach", *RARER])
 def test_no_host_read_and_replay_equals_eager_steps(name, warp):
     if name == "lift":
         menagerie("franka_emika_panda")
@@ -28,6 +29,8 @@ def test_every_task_trains_with_every_algorithm(name, algo, capsys):
     for robot in ("franka_emika_panda", "unitree_go1", "unitree_g1", "agility_cassie"):
         menagerie(robot)
     small = ["algo.warmup_transitions=8", "algo.replay_capacity=99", "algo.batch_size=8"] * (algo == "sac")
+    if training_config([f"task={name}"]).algo.name == "mappo":
+        algo = {"ppo": "mappo", "ppo_recurrent": "ippo", "sac": "isac"}[algo]
     settings = ("backend=mujoco", "env.num_envs=4", "algo.steps_per_env=4", "iterations=1", "run_dir=run", *small)
     assert cli(capsys, "train", f"task={name}", f"algo={algo}", *settings)["env_steps"] == 16
 

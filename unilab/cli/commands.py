@@ -72,7 +72,8 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     task, cfg = command_settings(EvalCfg, args.settings)
     result = unilab.evaluate(args.run, cfg.episodes, cfg.task, task=task, env=cfg.env)
     print(f"{result['episodes']} episodes of the policy from iteration {result['iteration']}")
-    rows = {"mean return": result["mean_return"], "mean length": result["mean_length"], **result["metrics"]}
+    by_agent = {f"  of {agent}": value for agent, value in result.get("agent_returns", {}).items()}
+    rows = {"mean return": result["mean_return"], **by_agent, "mean length": result["mean_length"], **result["metrics"]}
     for name, value in rows.items():
         print(f"  {name:<{max(map(len, rows))}}  {value:.4g}")
     return dict(result)
@@ -109,10 +110,12 @@ def play(args: argparse.Namespace) -> dict[str, Any]:
 
 def export(args: argparse.Namespace) -> dict[str, Any]:
     task, cfg = command_settings(ExportCfg, args.settings)
-    from unilab.learning.export import write_onnx
+    from unilab.learning.export import agent_path, write_onnx
 
     path, metadata = write_onnx(args.run, cfg.out, task)
     print(f"Wrote {path}: the policy from iteration {metadata['iteration']}.")
+    for agent in metadata.get("agents", ()):
+        print(f"Wrote {agent_path(path, agent)}: {agent} alone.")
     if metadata["action_scale"] is None:
         print("The task's actions are not a fixed scale and offset of its controls, so the metadata gives none.")
     return {"path": str(path), "metadata": metadata}

@@ -18,7 +18,7 @@ from unilab.config.env import FROM_TASK, EnvCfg, frames_by_group
 from unilab.config.presets import Hardware, Presets, interpolated
 from unilab.config.task_registry import TaskChoice, TaskSource, find_task, task_names
 from unilab.config.task_settings import TaskSettings, create_task
-from unilab.config.training import TrainCfg, algo_cfg
+from unilab.config.training import FOR_ONE_AGENT, TrainCfg, algo_cfg
 from unilab.config.validation import Settings, converted, merged, validated
 from unilab.errors import ConfigError, suggest
 
@@ -112,13 +112,15 @@ def resolve_training(
 
 
 def _with_tuned(files: list[Settings], hardware: Hardware, presets: Presets, algo: str = "") -> Iterator[Settings]:
-    """In `tuned`, the values for "ppo" serve "ppo_recurrent" too."""
+    """In `tuned`, the values for "ppo" serve "ppo_recurrent", "ippo" and "mappo" too, and those for "sac", "isac"."""
     algos = sorted(presets.names("algo"))
+    lineage = [name for name in algos if f"{algo}_".startswith(f"{name}_")]
+    lineage = [FOR_ONE_AGENT[name] for name in lineage if name in FOR_ONE_AGENT] + lineage
     for file in files:
         tuned = file.get("tuned", {}).get(hardware, {})
         yield {key: value for key, value in file.items() if key != "tuned"}
         yield {key: value for key, value in tuned.items() if key not in algos}
-        yield from ({"algo": tuned[name]} for name in algos if name in tuned and f"{algo}_".startswith(f"{name}_"))
+        yield from ({"algo": tuned[name]} for name in lineage if name in tuned)
 
 
 def env_cfg(settings: Mapping[str, Any], prefix: str = "env.") -> EnvCfg:

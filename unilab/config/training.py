@@ -3,7 +3,7 @@
 A run stores all of its settings. So a field that is added here needs a default, which must be what older runs did.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -38,6 +38,7 @@ ROLES = ("actor", "critic")
 FIXED_BY_WEIGHTS = (
     *("name", "hidden_dims", "cnn_channels", "activation", "normalize_observations", "init_std", "init_alpha"),
     *("rnn", "rnn_size", "teacher", "actor_options", "critic_options", "actor_groups", "critic_groups"),
+    "share_weights",
 )
 """The settings that a resumed run cannot change."""
 
@@ -118,7 +119,23 @@ class SacCfg(_WithCritic):
     target_std: _Scale
 
 
+@dataclass(kw_only=True)
+class MultiAgentCfg:
+    share_weights: bool
+
+
+@dataclass(kw_only=True)
+class MultiAgentPpoCfg(PpoCfg, MultiAgentCfg): ...
+
+
+@dataclass(kw_only=True)
+class MultiAgentSacCfg(SacCfg, MultiAgentCfg): ...
+
+
 ALGOS = {"ppo": PpoCfg, "ppo_recurrent": RecurrentPpoCfg, "sac": SacCfg, "distill": DistillCfg}
+ALGOS |= {"ippo": MultiAgentPpoCfg, "mappo": MultiAgentPpoCfg, "isac": MultiAgentSacCfg}
+FOR_ONE_AGENT = {"ippo": "ppo", "mappo": "ppo", "isac": "sac"}
+"""The algorithm that each multi-agent one builds on."""
 
 
 def algo_cfg(settings: Mapping[str, Any]) -> AlgoCfg:
@@ -128,8 +145,15 @@ def algo_cfg(settings: Mapping[str, Any]) -> AlgoCfg:
     for role in ROLES:
         if f"{role}_hidden_dims" in settings:
             raise ConfigError(f"Unknown setting 'algo.{role}_hidden_dims'. Set algo.{role}_options.hidden_dims.")
-        if name == "sac" and role in settings:
-            raise ConfigError(f"algo=sac has only its built-in networks. Drop algo.{role}, or use algo=ppo.")
+        if issubclass(ALGOS[name], SacCfg) and role in settings:
+            other = "ppo" if name == "sac" else "ippo"
+            raise ConfigError(f"algo={name} has only its built-in networks. Drop algo.{role}, or use algo={other}.")
+        if is_per_agent(name, role) and (groups := settings.get(f"{role}_groups")):
+            way_out = "Drop that setting" + (", or use algo=mappo" if role == "critic" else "")
+            raise ConfigError(
+                f"With algo={name}, each {role} sees its agent's own group, and not algo.{role}_groups={groups}. "
+                f"{way_out}."
+            )
     cfg: AlgoCfg = ALGOS[name](**validated(ALGOS[name], settings, "algo."))
     for role in roles_of(cfg):
         key = f"{role}_options"
@@ -144,6 +168,22 @@ def algo_cfg(settings: Mapping[str, Any]) -> AlgoCfg:
     if isinstance(cfg, DistillCfg) and not cfg.teacher:
         raise ConfigError("algo=distill needs a teacher. Name a trained run: algo.teacher=RUN.")
     return cfg
+
+
+def is_per_agent(algo: str, role: str) -> bool:
+    """Whether each agent has an "actor", or a "critic", that sees only its own group."""
+    return algo in FOR_ONE_AGENT and (algo, role) != ("mappo", "critic")
+
+
+def require_suited(algo: str, task: str, agents: Collection[str]) -> None:
+    if agents and algo not in FOR_ONE_AGENT:
+        others = "algo=isac" if algo == "sac" else "algo=mappo or algo=ippo"
+        raise ConfigError(f"algo={algo} trains one agent, and {task} has {len(agents)}: {list(agents)}. Use {others}.")
+    if not agents and algo in FOR_ONE_AGENT:
+        raise ConfigError(
+            f"algo={algo} is for several agents, and {task} adds none with sim.add_agent(). "
+            f"Use algo={FOR_ONE_AGENT[algo]}."
+        )
 
 
 def roles_of(cfg: AlgoCfg) -> tuple[str, ...]:

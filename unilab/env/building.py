@@ -60,6 +60,7 @@ def build_stepper(
     context = make_context(task, backend, scene.dt, cfg.seed, may_branch=on_host and not cfg.compile)
     randomizer = Randomizer(cfg, context)
     task.setup(context.sim)
+    context.is_set_up = True
     task.num_actions = getattr(task, "num_actions", scene.model.nu)
     task.action_limit = getattr(task, "action_limit", 1.0)
     recorder = Recorder(context, scene, randomizer)

@@ -2,9 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from unilab.errors import ConfigError, suggest
 
@@ -35,6 +35,7 @@ class PlainLayout(TypedDict):
     num_actions: int
     action_limit: float
     dt: float
+    agents: NotRequired[dict[str, list[int]]]
 
 
 def from_plain(plain: PlainLayout) -> Layout:
@@ -45,11 +46,12 @@ def from_plain(plain: PlainLayout) -> Layout:
     observations = MappingProxyType({group: places(widths) for group, widths in plain["observations"].items()})
     shapes = MappingProxyType({group: tuple(shape) for group, shape in plain["shapes"].items()})
     actions = plain["num_actions"], plain["action_limit"], plain["dt"]
-    return Layout(observations, MappingProxyType(dict(plain["history"])), shapes, *actions, MappingProxyType({}))
+    agents = MappingProxyType({name: tuple(columns) for name, columns in plain.get("agents", {}).items()})
+    return Layout(observations, MappingProxyType(dict(plain["history"])), shapes, *actions, agents)
 
 
 def to_plain(layout: Layout) -> PlainLayout:
-    return PlainLayout(
+    plain = PlainLayout(
         observations={
             g: {name: x.stop - x.start for name, x in terms.items()} for g, terms in layout.observations.items()
         },
@@ -59,10 +61,15 @@ def to_plain(layout: Layout) -> PlainLayout:
         action_limit=float(layout.action_limit),
         dt=float(layout.dt),
     )
+    if layout.agents:
+        plain["agents"] = {name: list(columns) for name, columns in layout.agents.items()}
+    return plain
 
 
-def groups_seen_by(role: str, shapes: Mapping[str, Sequence[int]], chosen: Sequence[str] | None = None) -> list[str]:
-    """Unless others were `chosen`, the "actor" sees "policy" and every image.
+def groups_seen_by(
+    role: str, shapes: Mapping[str, Sequence[int]], chosen: Sequence[str] | None = None, agents: Iterable[str] = ()
+) -> list[str]:
+    """Unless others were `chosen`, the "actor" sees "policy" and every image, or else the groups of the `agents`.
 
     The "critic" sees "critic" if there is one, and else the same.
     """
@@ -73,4 +80,4 @@ def groups_seen_by(role: str, shapes: Mapping[str, Sequence[int]], chosen: Seque
         return list(chosen)
     if role == "critic" and "critic" in shapes:
         return ["critic"]
-    return ["policy", *(group for group, shape in shapes.items() if len(shape) > 1)]
+    return list(agents) or ["policy", *(group for group, shape in shapes.items() if len(shape) > 1)]

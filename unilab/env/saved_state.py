@@ -47,7 +47,7 @@ def restore(stepper: Stepper, tensors: dict[str, Tensor]) -> None:
 
 
 def save_state(stepper: Stepper) -> EnvState:
-    tensors, weights = snapshot(stepper), dict(stepper.segments.applied_weights)
+    tensors, weights = snapshot(stepper), dict(stepper.segments.rewards.applied_weights)
     del tensors["draws"]
     return EnvState(
         version=STATE_VERSION,
@@ -96,8 +96,8 @@ def load_curriculum(stepper: Stepper, state: EnvState) -> list[str]:
 def _apply_own_weights(stepper: Stepper, state: EnvState) -> None:
     """A weight that this env was given wins over that of an env which was given another."""
     if "reward_weights" in state:
-        stepper.segments.applied_weights = dict(state["reward_weights"])
-        stepper.segments.follow_reward_weights()
+        stepper.segments.rewards.applied_weights = dict(state["reward_weights"])
+        stepper.segments.rewards.follow_weights()
         return
     for name, weight in stepper.context.reward_weights.items():
         if not math.isclose(float(weight), own := stepper.task.reward_weights.get(name, 1.0), rel_tol=1e-6):

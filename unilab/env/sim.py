@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import mujoco
@@ -14,6 +14,7 @@ from torch import Tensor
 from unilab.backends.base import FIELDS, WRITABLE_FIELDS
 from unilab.common.memory import require_memory
 from unilab.common.mjmodel import object_id
+from unilab.env.agents import checked_columns
 from unilab.env.step.state_store import Lifetime
 from unilab.errors import ConfigError, TaskError, suggest
 
@@ -222,6 +223,12 @@ class Sim:
         """
         lifetime = Lifetime.EPISODE if per_env and not persistent else Lifetime.CURRICULUM
         return self._context.store.allocate(name, lifetime, _as_tuple(shape), dtype, per_env, initial=None)
+
+    def add_agent(self, name: str, actions: Iterable[int]) -> None:
+        """In `setup`: an agent that chooses these action columns, and sees the observation group of its own name."""
+        if self._context.is_set_up:
+            raise ConfigError(f"The agent {name!r} is added too late. Call sim.add_agent() in the task's setup().")
+        self._context.agents[name] = checked_columns(name, actions, self._context.agents)
 
     def tensor(self, values: Tensor | np.typing.ArrayLike, dtype: torch.dtype = torch.float32) -> Tensor:
         """A constant on the device. This copies from the host, so call it in `setup` only."""

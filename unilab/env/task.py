@@ -75,7 +75,7 @@ class Task(TaskSettings):
         return {}
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
-        """Named terms, each (num_envs,). The reward is their sum, each times its weight."""
+        """Named terms, each (num_envs,) or (num_envs, num_agents). The reward is their sum, each times its weight."""
         raise TaskError("rewards", f"{type(self).__name__} has no rewards(). Define one that returns named terms.")
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:

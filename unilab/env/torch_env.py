@@ -23,6 +23,7 @@ class StepResult(NamedTuple):
     obs: dict[str, Tensor]
     """float32 per group: (num_envs, n), or (num_envs, channels, height, width). After an ending, the next episode's."""
     reward: Tensor
+    """(num_envs,), or (num_envs, num_agents) for a task with agents."""
     terminated: Tensor
     truncated: Tensor
     """The time limit ended the episode, and nothing else did."""
@@ -90,7 +91,8 @@ class TorchEnv:
 
         `diverged` and `overflow` count episodes since the env was built. `reward/NAME` (weighted) and a float
         `metric/NAME` are means over steps. `episode_return`, `episode_length`, `termination/NAME` and a bool
-        `metric/NAME` are means over the `episodes` that ended.
+        `metric/NAME` are means over the `episodes` that ended. A return or a reward is the mean over any agents, and
+        `episode_return/AGENT` and `reward/NAME/AGENT` are each one's own.
         """
         stepper = self._stepper
         sums = [stepper.segments.step_means.sums, stepper.segments.episode_means.sums]
@@ -140,6 +142,11 @@ def make(name: str | type[Task] | Task, task_options: Mapping[str, Any] | None =
     """Build an env. `name` is a task's, or `file.py:Class`, a class or an object; keywords are `EnvCfg` fields."""
     task, settings = resolve_env(name, task_options or {}, cfg)
     return TorchEnv(cast(Task, task), settings)
+
+
+def require_one_agent(env: TorchEnv, adapter: str) -> None:
+    if agents := list(stepper_of(env).context.agents):
+        raise ConfigError(f"{adapter} is for one agent, and this task has {agents}. Use unilab.pettingzoo.ParallelEnv.")
 
 
 def stepper_of(env: TorchEnv) -> Stepper:

@@ -9,6 +9,12 @@ import torch
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.robots import motors
 
+PER_ACTION = (
+    *("action_names", "actuator_names", "kp", "kd", "gain", "max_speed", "stall_torque", "gear", "ctrl_range"),
+    *("force_range", "joint_range", "delay", "time_constant", "action_scale", "default_pose"),
+)
+"""The keys whose lists are in action order."""
+
 _TOLERANCE = 1e-4
 _FILTERS = (int(mujoco.mjtDyn.mjDYN_FILTER), int(mujoco.mjtDyn.mjDYN_FILTEREXACT))
 
@@ -19,8 +25,7 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
     Where `action_scale` is given, control = default_pose + action_scale * clip(action, +-action_clip), in any state.
     """
     model, size, limit = env.sim.model, env.num_actions, env.action_limit
-    keys = (*_describe(model, []), "action_scale", "default_pose", "action_clip", "held")
-    result: dict[str, Any] = dict.fromkeys(keys)
+    result: dict[str, Any] = dict.fromkeys((*PER_ACTION, "action_clip", "held"))
     result["actuators"] = _describe(model, list(range(model.nactuator))) if model.nu == model.nactuator else None
     if not (found := _driven(env)):
         return result

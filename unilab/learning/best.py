@@ -65,6 +65,7 @@ class Evaluator:
             log.warning("Iteration %d has no score, and training carries on. %s", checkpoint.iteration, error)
             return {}
         figures = result["metrics"] | {"mean_return": result["mean_return"], "mean_length": result["mean_length"]}
+        figures |= {f"mean_return/{agent}": value for agent, value in result.get("agent_returns", {}).items()}
         return {f"eval/{name}": value for name, value in figures.items()}
 
     @contextlib.contextmanager

@@ -3,9 +3,10 @@
 import dataclasses
 import gc
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ class Score(TypedDict):
     episodes: int
     iteration: int
     metrics: dict[str, float]
+    agent_returns: NotRequired[dict[str, float]]
+    """For a task with agents: each one's mean return, of which `mean_return` is the mean."""
 
 
 @dataclasses.dataclass
@@ -70,7 +73,7 @@ def score(env: TorchEnv, policy: Policy, episodes: int) -> Score:
     left = torch.full((env.num_envs,), rounds, device=env.device)
     per_step: dict[str, float] = defaultdict(float)
     per_episode: dict[str, float] = defaultdict(float)
-    total_return = steps = sound_steps = 0.0
+    returns, steps, sound_steps = [0.0] * (len(env.layout.agents) or 1), 0.0, 0.0
     env.task.before_evaluation(env.sim)
     obs, _ = env.reset()
     policy.reset()
@@ -79,7 +82,7 @@ def score(env: TorchEnv, policy: Policy, episodes: int) -> Score:
         ended, sound = terminated | truncated, counted & ~info["diverged"]
         policy.reset(ended)
         left -= ended.long()
-        total_return += _sum(reward, counted)
+        returns = [total + _sum(x, counted) for total, x in zip(returns, reward.view(env.num_envs, -1).T, strict=True)]
         steps += _sum(counted, counted)
         sound_steps += _sum(sound, sound)
         for name, value in (info["metrics"] | {"terminated": terminated, "diverged": info["diverged"]}).items():
@@ -91,13 +94,16 @@ def score(env: TorchEnv, policy: Policy, episodes: int) -> Score:
     count = rounds * env.num_envs
     metrics = {name: total / max(sound_steps, 1) for name, total in per_step.items()}
     metrics |= {name: total / count for name, total in per_episode.items()}
-    return {
-        "mean_return": total_return / count,
+    result: Score = {
+        "mean_return": statistics.fmean(returns) / count,
         "mean_length": steps / count,
         "episodes": count,
         "iteration": policy.iteration,
         "metrics": metrics,
     }
+    if env.layout.agents:
+        result["agent_returns"] = {name: total / count for name, total in zip(env.layout.agents, returns, strict=True)}
+    return result
 
 
 def _sum(values: Tensor, mask: Tensor) -> float:

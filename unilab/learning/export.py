@@ -20,7 +20,7 @@ from unilab.config.validation import plain
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
-from unilab.learning.action_metadata import describe_actions
+from unilab.learning.action_metadata import PER_ACTION, describe_actions
 from unilab.learning.networks.models import Actor
 from unilab.learning.policy import load_parts
 from unilab.learning.runs.checkpoint import RunPath, open_checkpoint
@@ -41,10 +41,22 @@ class _Positional(torch.nn.Module):
         return action, *memory
 
 
+class _Alone(torch.nn.Module):
+    def __init__(self, actor: Actor, agent: str) -> None:
+        super().__init__()
+        self.actor, self.agent = actor, agent
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.actor.alone(self.agent, inputs[0])
+
+
 def export(
     run: RunPath, out: str | os.PathLike[str] | None = None, *, task: str | type[Task] | Task | None = None
 ) -> Path:
-    """Write the policy of a run or a checkpoint, by default to policy.onnx in its folder. `task` is as for `load`."""
+    """Write the policy of a run or a checkpoint, by default to policy.onnx in its folder. `task` is as for `load`.
+
+    For a task with agents, each also gets a file of its own beside that one, such as policy.front.onnx.
+    """
     return write_onnx(run, out, task)[0]
 
 
@@ -67,7 +79,20 @@ def write_onnx(
         raise ConfigError(
             f"One of the groups {list(shapes)} has the name of another input, or of the output. Rename it."
         )
-    model = _traced(actor, inputs)
+    files = {path: (_traced(actor, inputs, list(actor.memory)), metadata)}
+    for agent in env.layout.agents:
+        alone = _traced(_Alone(network, agent).eval(), {"obs": shapes[agent]}, [])
+        files[agent_path(path, agent)] = alone, _agent_metadata(metadata, agent)
+    for target, contents in files.items():
+        _write(target, *contents)
+    return path, metadata
+
+
+def agent_path(path: Path, agent: str) -> Path:
+    return path.with_name(f"{path.stem}.{agent}{path.suffix}")
+
+
+def _write(path: Path, model: onnx.ModelProto, metadata: dict[str, Any]) -> None:
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this machine's paths
     onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
@@ -76,10 +101,9 @@ def write_onnx(
             unfinished.write_bytes(model.SerializeToString())
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error}. Choose another with out=FILE.") from None
-    return path, metadata
 
 
-def _traced(actor: _Positional, inputs: dict[str, tuple[int, ...]]) -> onnx.ModelProto:
+def _traced(actor: torch.nn.Module, inputs: dict[str, tuple[int, ...]], memory: list[str]) -> onnx.ModelProto:
     batch = torch.export.Dim("batch")
     try:
         # It remarks on its own internals, and prints what it had traced when it fails.
@@ -88,7 +112,7 @@ def _traced(actor: _Positional, inputs: dict[str, tuple[int, ...]]) -> onnx.Mode
                 actor,
                 tuple(torch.zeros(2, *shape) for shape in inputs.values()),  # a batch of 1 would be taken as fixed
                 input_names=list(inputs),
-                output_names=["actions", *(f"{name}_out" for name in actor.memory)],
+                output_names=["actions", *(f"{name}_out" for name in memory)],
                 dynamic_shapes=(tuple({0: batch} for _ in inputs),),
                 opset_version=18,
                 verbose=False,
@@ -125,7 +149,7 @@ def _metadata(env: TorchEnv, groups: list[str]) -> dict[str, Any]:
         "control_period": env.dt,
         "sim_dt": env.cfg.sim_dt,
         "observations": layout,
-        "obs_history": env.layout.history["policy"],
+        "obs_history": env.layout.history.get("policy", 1),
         "history": {_input_name(group): env.layout.history[group] for group in groups},
         "action_delay": env.cfg.action_delay,
         "task_settings": plain_settings(env.task),
@@ -133,7 +157,16 @@ def _metadata(env: TorchEnv, groups: list[str]) -> dict[str, Any]:
         **describe_actions(env),
         # A few steps of a motion may well hold one pose.
         **(dict.fromkeys(("action_scale", "default_pose", "action_clip")) if "moving_targets" in own else {}),
+        **({"agents": {name: list(x) for name, x in env.layout.agents.items()}} if env.layout.agents else {}),
     }
+
+
+def _agent_metadata(team: dict[str, Any], agent: str) -> dict[str, Any]:
+    """As for a single agent, with the lists that are in action order cut down to its own columns."""
+    columns, history = team["agents"][agent], team["history"][agent]
+    own: dict[str, Any] = {key: [team[key][x] for x in columns] for key in PER_ACTION if team[key] is not None}
+    own |= {"observations": {"obs": team["observations"][agent]}, "obs_history": history, "history": {"obs": history}}
+    return team | own | {"agent": agent}
 
 
 def _from_the_task(env: TorchEnv) -> tuple[dict[str, Any], set[tuple[str, str]]]:

@@ -3,14 +3,15 @@
 import logging
 from pathlib import Path
 
-from unilab.config.training import AlgoCfg, algo_cfg, builtin_options, own_network, roles_of
+from unilab.config.training import FOR_ONE_AGENT, AlgoCfg, algo_cfg, builtin_options, own_network, roles_of
 from unilab.config.validation import Settings, merged, plain
 from unilab.env.layout import Layout, from_plain, to_plain
 from unilab.errors import ConfigError
 from unilab.learning.algos.learner import Learner
-from unilab.learning.networks.models import shapes_seen_by
+from unilab.learning.networks.models import input_groups, shapes_seen_by
 from unilab.learning.networks.transfer import Inputs
 from unilab.learning.runs.checkpoint import Checkpoint, open_checkpoint
+from unilab.learning.runs.restore import require_same_inputs
 from unilab.learning.same_actions import require_same_actions
 
 log = logging.getLogger(__name__)
@@ -24,8 +25,10 @@ def inherited_settings(origin: Checkpoint, given: Settings) -> tuple[Settings, t
     `given` is what the user set in "algo". A critic of another class or with other options starts afresh.
     """
     old = plain(algo_cfg(origin.config["algo"]), "algo")
-    usual = "sac" if old["name"] == "sac" else "ppo_recurrent" if old.get("rnn") else "ppo"
+    usual = old["name"] if old["name"] in ("sac", *FOR_ONE_AGENT) else "ppo_recurrent" if old.get("rnn") else "ppo"
     name = given.get("name", usual)
+    if name != usual and usual in FOR_ONE_AGENT:
+        raise ConfigError(f"The agents in {origin.path} were trained by algo={usual}, not algo={name}. Use that.")
     if name != usual and (name != "distill" or usual == "sac"):
         raise ConfigError(
             f"The policy in {origin.path} is one for algo={usual}, so algo={name} cannot start from its weights. "
@@ -35,9 +38,10 @@ def inherited_settings(origin: Checkpoint, given: Settings) -> tuple[Settings, t
     is_the_same = _class_name(wanted.get("critic")) == _class_name(old.get("critic"))
     is_the_same &= plain(wanted.get("critic_options"), "algo.critic_options") == old.get("critic_options")
     roles = ("actor", "critic") if "critic_options" in old and name != "distill" and is_the_same else ("actor",)
-    keys = [*_OF_THE_NETWORKS, *(["rnn", "rnn_size"] if old.get("rnn") else [])]
+    keys = [*_OF_THE_NETWORKS, *(["rnn", "rnn_size"] if old.get("rnn") else []), *old.keys() & {"share_weights"}]
     keys += [key for role in roles for key in (role, f"{role}_options", f"{role}_groups") if old.get(key)]
-    seen = {x for role in roles for x in shapes_seen_by(role, origin.layout["shapes"], algo_cfg(old))}
+    shapes, agents = origin.layout["shapes"], list(origin.layout.get("agents", ()))
+    seen = {x for role in roles for x in input_groups(role, old["name"], old.get(f"{role}_groups"), shapes, agents)}
     history = {group: frames for group, frames in origin.layout["history"].items() if frames > 1 and group in seen}
     env = {"obs_history": history} if history else {}
     return {"algo": {"name": name} | {key: old[key] for key in keys}, "env": env}, roles
@@ -47,6 +51,8 @@ def take_weights(path: Path, roles: tuple[str, ...], learner: Learner, cfg: Algo
     """The networks then give what they gave there, whatever the added terms hold."""
     origin, env = open_checkpoint(path), learner.env
     require_same_actions(origin, env)
+    if env.layout.agents:
+        require_same_inputs(origin, env, roles)
     old_cfg, old_layout = algo_cfg(origin.config["algo"]), from_plain(to_plain(env.layout) | origin.layout)
     notes = []
     for role in roles:
@@ -68,7 +74,7 @@ def take_weights(path: Path, roles: tuple[str, ...], learner: Learner, cfg: Algo
 
 
 def _inputs(who: str, role: str, old: Layout, old_cfg: AlgoCfg, new: Layout, cfg: AlgoCfg) -> Inputs:
-    old_groups, groups = list(shapes_seen_by(role, old.shapes, old_cfg)), list(shapes_seen_by(role, new.shapes, cfg))
+    old_groups, groups = list(shapes_seen_by(role, old, old_cfg)), list(shapes_seen_by(role, new, cfg))
     inputs = Inputs(who, old, old_groups, new, groups)
     if (cls := own_network(cfg, role)) and (
         inputs.added or old_groups != groups or any(x[0] != x[2] for x in inputs.moves)
@@ -88,6 +94,7 @@ def _kind(cfg: AlgoCfg, role: str) -> Settings:
     is_own, rnn = bool(own_network(cfg, role)), getattr(cfg, "rnn", None)
     kind = {f"algo.{role}": "a class of your own" if is_own else None}
     kind |= {"normalize_observations": cfg.normalize_observations, "rnn": rnn}  # type: ignore[dict-item]
+    kind["share_weights"] = getattr(cfg, "share_weights", None)
     return kind if is_own else kind | vars(builtin_options(cfg, role)) | {"rnn_size": rnn and vars(cfg)["rnn_size"]}
 
 

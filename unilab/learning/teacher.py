@@ -8,6 +8,7 @@ from torch import Tensor
 from unilab.config.validation import Settings
 from unilab.env.layout import PlainLayout, from_plain
 from unilab.env.torch_env import TorchEnv
+from unilab.errors import ConfigError
 from unilab.learning.algos.registry import Teacher
 from unilab.learning.runs.checkpoint import open_checkpoint
 from unilab.learning.runs.network_code import NetworkSource, stored_algo
@@ -22,6 +23,8 @@ class StoredTeacher(TypedDict):
 
 def read_teacher(path: Path, env: TorchEnv) -> StoredTeacher:
     run = open_checkpoint(path)
+    if agents := run.layout.get("agents"):
+        raise ConfigError(f"The teacher in {path} has the agents {list(agents)}. Name a run with a single agent.")
     require_same_actions(run, env)
     layout = run.layout.copy()
     layout.setdefault("action_limit", env.action_limit)  # version 1 did not store it

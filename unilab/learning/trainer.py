@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import platform
+import re
 import statistics
 import time
 import uuid
@@ -41,7 +42,6 @@ from unilab.viewing.video import Clips, Painter
 
 log = logging.getLogger(__name__)
 
-_PER_EPISODE = {"episode_return": "episode/return", "episode_length": "episode/length"}
 _USUAL_ITERATIONS = 300
 _PACKAGES = ("torch", "numpy", "mujoco-warp", "warp-lang", "rsl-rl-lib")
 
@@ -209,7 +209,7 @@ class Trainer:
             if name not in per_episode:
                 scalars |= {name: statistics.fmean(values)} if "/" in name else {f"faults/{name}": sum(values)}
             elif any(episodes):
-                scalars[_PER_EPISODE.get(name, name)] = statistics.fmean(values, episodes)
+                scalars[re.sub("^episode_", "episode/", name)] = statistics.fmean(values, episodes)
         return scalars
 
     def write_logs(self) -> None:

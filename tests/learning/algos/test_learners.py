@@ -15,14 +15,14 @@ def test_a_time_out_bootstraps_from_the_final_observation_and_a_failure_does_not
     learner = learner_for(build(FailsOnce(), num_envs=2), "steps_per_env=6", "gamma=0.99")
     learner.critic.forward = lambda obs, _: (2.0 * obs["policy"], ())  # 10 for the final observation, and 8 before it
     learner.collect()
-    assert learner.returns[4].tolist() == pytest.approx([10.9, 1])
+    assert learner.returns[4, :, 0].tolist() == pytest.approx([10.9, 1])
 
 
 def test_sac_stores_a_time_out_with_its_final_observation_and_as_not_terminal():
     learner = learner_for(build(FailsOnce(), num_envs=2), algo="sac")
     for _ in range(6):
         learner.collect()
-    stored = learner.alg.storage
+    stored = learner.agents[0].alg.storage
     assert stored.observations["policy"][:6, 0, 0].tolist() == [0, 1, 2, 3, 4, 0]
     assert stored.next_observations["policy"][4].flatten().tolist() == [5, 5]
     assert stored.terminated[4].flatten().tolist() == [False, True]

@@ -103,7 +103,7 @@ def test_losses_and_weights_agree_with_rsl_rl(task, algo, num_envs, settings):
     for iteration in range(3):
         learner.load(ppo_state_from_rsl_rl(oracle.save()), learner.own_state(), same_episodes=True)
         hand_over(learner, oracle)
-        torch.testing.assert_close(learner.returns, oracle.storage.returns[..., 0], rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(learner.returns, oracle.storage.returns, rtol=1e-5, atol=1e-5)
         ends += (learner.rollout.continues == 0).sum()
         torch.manual_seed(iteration)
         learner.update()

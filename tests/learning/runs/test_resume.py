@@ -19,20 +19,34 @@ ALGOS = {
     "sac_after_warm_up": (*SAC, "algo.warmup_transitions=100"),
     "sac_in_warm_up": (*SAC, "algo.warmup_transitions=320"),
 }
+TEAMS = {
+    "ippo": ("algo=ippo", "algo.share_weights=true"),
+    "mappo": ("algo=mappo",),
+    "isac": (*SAC[1:], "algo=isac", "algo.warmup_transitions=100"),
+    "shared_isac": (*SAC[1:], "algo=isac", "algo.warmup_transitions=100", "algo.share_weights=true"),
+}
+ALGOS |= {name: ("task=support:Trio", *settings) for name, settings in TEAMS.items()}
 
 
 def test_ten_iterations_equal_five_and_a_resume_of_five_in_a_new_process(capsys):
     for name, settings in ALGOS.items():
         for iterations in (5, 10):
-            cli(capsys, "train", *BUSY, *settings, f"iterations={iterations}", f"run_dir={name}{iterations}")
+            cli(
+                capsys,
+                "train",
+                *BUSY[name in TEAMS :],
+                *settings,
+                f"iterations={iterations}",
+                f"run_dir={name}{iterations}",
+            )
     script = "import sys; from unilab.cli.main import main\n"
     script += "sys.exit(max(main(['train', f'resume={name}5', 'iterations=10']) for name in sys.argv[1:]))"
     result = python("-c", script, *ALGOS)
     assert result.returncode == 0 and result.stderr.count("from iteration 5.\n") == len(ALGOS), result.stderr
     for name in ALGOS:
         assert_same_training(checkpoint(f"{name}5", 10), checkpoint(f"{name}10", 10))
-        first = "mlp.0.weight" if "sac" in name else "network.mlp.0.weight"
-        actors = [checkpoint(f"{name}5", x)["learner"]["actor_state_dict"][first] for x in (0, 5, 10)]
+        states = [checkpoint(f"{name}5", x)["learner"]["actor_state_dict"] for x in (0, 5, 10)]
+        actors = [next(x for key, x in state.items() if key.endswith("mlp.0.weight")) for state in states]
         assert torch.equal(*actors[:2]) == (name == "sac_in_warm_up") and not torch.equal(*actors[1:])
 
 

@@ -1,7 +1,8 @@
 """Faults latch in tensors on the device. The `Monitor` reads them later, without waiting."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,14 @@ from unilab.env.step.state_store import Lifetime
 _SLOTS = 2**20
 NO_FAULT = 2**62
 _SOURCES = ("action", "ctrl", "physics", "reward", "observation")
+
+
+class Span(NamedTuple):
+    """Neighbouring columns of a tensor, and what a fault in them is called."""
+
+    width: int
+    term: str | None = None
+    agent: str | None = None
 
 
 class Latch:
@@ -34,16 +43,15 @@ class Latch:
         self.faulty = store.allocate("env/faulty", Lifetime.EPISODE, dtype=torch.bool)
         self.record = store.allocate("env/faults", Lifetime.ENV, (5, sim.num_envs), torch.int64, per_env=False)
         self._first, self._last_divergence, self._ended, self._diverged, self._overflowed = self.record
-        self._checks: dict[int, tuple[str, str | None]] = {_first_slot("physics"): ("physics", None)}
+        self._checks: dict[int, tuple[str, Span]] = {_first_slot("physics"): ("physics", Span(1))}
         self._no_fault = sim.tensor(NO_FAULT, torch.int64)  # a Python number in `where` would cost a kernel
         self.clear()
 
-    def columns(self, source: str, widths: Mapping[str, int] | int) -> Tensor:
-        """Name the columns of a tensor that `screen` will see: terms and their widths, or one unnamed width."""
-        terms: Mapping[str | None, int] = {None: widths} if isinstance(widths, int) else widths  # type: ignore[assignment]
+    def columns(self, source: str, spans: Sequence[Span]) -> Tensor:
+        """Name the columns of a tensor that `screen` will see."""
         start = _first_slot(source) + sum(known == source for known, _ in self._checks.values())
-        self._checks |= {start + i: (source, term) for i, term in enumerate(terms)}
-        slots = np.repeat(np.arange(start, start + len(terms)), list(terms.values()))
+        self._checks |= {start + i: (source, span) for i, span in enumerate(spans)}
+        slots = np.repeat(np.arange(start, start + len(spans)), [span.width for span in spans])
         before_physics = source in ("action", "ctrl")  # where total_steps does not count this step yet
         return self._sim.tensor(slots + _SLOTS * before_physics, torch.int64)
 
@@ -71,8 +79,8 @@ class Latch:
     def clear(self) -> None:
         self._first.fill_(NO_FAULT)
 
-    def describe(self, code: int) -> tuple[int, str, str | None]:
-        """The step, source and term of a fault."""
+    def describe(self, code: int) -> tuple[int, str, Span]:
+        """The step, source and columns of a fault."""
         step, slot = divmod(code, _SLOTS)
         return step, *self._checks[slot]
 

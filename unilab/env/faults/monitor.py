@@ -111,9 +111,9 @@ class Monitor:
 
     def _first_fault(self, report: _Report) -> Exception:
         self._latch.clear()
-        step, source, term = self._latch.describe(code := int(report.first.min()))
+        step, source, (_, term, agent) = self._latch.describe(code := int(report.first.min()))
         env_ids = np.flatnonzero(report.first == code).tolist()
-        error: DivergenceError | NonFiniteError = NonFiniteError(step, source, term, env_ids)
+        error: DivergenceError | NonFiniteError = NonFiniteError(step, source, term, env_ids, agent)
         if source == "physics":
             error = DivergenceError(f"The physics diverged at step {step} in {name_envs(env_ids)}. {_STABILISE}")
         frozen_at = int(report.frozen_at[env_ids[0]])  # earlier, if that env had already diverged

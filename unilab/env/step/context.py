@@ -32,6 +32,8 @@ class StepContext:
         reward_weights: The weights of the terms that were asked for so far, each of shape ().
         after_physics: What the task's parts do in each step, before its `measure`.
         after_reset: What they do after its `reset`, given the mask.
+        agents: Each agent's action columns, by its name.
+        is_set_up: The task's `setup` is over.
         is_built: The dry run is over, so the step can take on no more work.
     """
 
@@ -47,7 +49,8 @@ class StepContext:
         self.written: set[str] = set()
         self.reward_weights: dict[str, Tensor] = {}
         self.refresh_after: dict[str, str] = {}
-        self.reads_total_steps = self.is_built = False
+        self.agents: dict[str, tuple[int, ...]] = {}
+        self.reads_total_steps = self.is_set_up = self.is_built = False
         self.after_physics: list[Callable[[], None]] = []
         self.after_reset: list[Callable[[Tensor], None]] = []
         self._write_counts: dict[str, int] = {}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from unilab.backends.base import masked_copy_
 from unilab.common.memory import require_memory
-from unilab.env.faults.latch import Latch
+from unilab.env.faults.latch import Latch, Span
 from unilab.env.layout import Layout, from_plain
 from unilab.env.step.context import StepContext
 from unilab.env.step.state_store import Lifetime
@@ -20,7 +20,7 @@ class Observations:
     """A group with a history holds that many frames, oldest first. A new episode's first frame fills all of them.
 
     A group of the task's own naming whose terms are all (num_envs, channels, height, width) stays an image, with their
-    channels side by side. Any other is flattened.
+    channels side by side. Any other is flattened, and so is an agent's.
 
     Attributes:
         latest: What the policy acts on next.
@@ -73,6 +73,7 @@ class Observations:
                 "num_actions": task.num_actions,
                 "action_limit": task.action_limit,
                 "dt": self._sim.dt,
+                "agents": {name: list(columns) for name, columns in self._context.agents.items()},
             }
         )
 
@@ -106,12 +107,18 @@ class Observations:
         return frames
 
     def _allocate(self, groups: dict[str, dict[str, Tensor]]) -> None:
-        sim, store = self._sim, self._context.store
+        sim, store, agents = self._sim, self._context.store, self._context.agents
+        for agent in agents if isinstance(groups, dict) else ():
+            if _is_empty(groups.get(agent, {})):
+                way_out = f'Return a group of its name, such as {{"{agent}": {{"qpos": sim.qpos}}}}.'
+                raise TaskError("observe", f"observe() gives the agent {agent!r} no observations. {way_out}")
         if not isinstance(groups, dict) or not all(isinstance(terms, dict) and terms for terms in groups.values()):
             example = '{"policy": {"qpos": sim.qpos}}'
             raise TaskError("observe", f"observe() must return groups of named terms, such as {example}.")
-        if "policy" not in groups:
+        if "policy" not in groups and not agents:
             raise TaskError("observe", f'observe() returned the groups {list(groups)}. One of them must be "policy".')
+        if "policy" not in groups:  # a single number is then for every agent
+            self._history = dict.fromkeys(agents, self._history.pop("policy", 1)) | self._history
         for group in self._history.keys() - groups.keys():
             raise ConfigError(f"obs_history names the group {group!r}, which the task lacks. {suggest(group, groups)}")
         for group, terms in groups.items():
@@ -120,7 +127,8 @@ class Observations:
             widths = {name: term.shape[1] if pixels else math.prod(term.shape[1:]) for name, term in terms.items()}
             self._widths[group] = widths
             self._images += [group] if pixels else []
-            self._columns[group] = self._latch.columns("observation", widths)
+            spans = [Span(width, name, group if group in agents else None) for name, width in widths.items()]
+            self._columns[group] = self._latch.columns("observation", spans)
             shape = (sum(widths.values()) * self._frame_count(group), *pixels)
             # The latest and the final observation, the copies that a step returns, and those of the dry run.
             setting = "obs_history" if self._frame_count(group) > 1 else ""
@@ -135,12 +143,16 @@ class Observations:
     def _image_size(self, group: str, terms: dict[str, Tensor]) -> tuple[int, ...]:
         """(height, width), or () for a flat group."""
         sizes = {name: tuple(term.shape[2:]) if term.ndim == 4 else () for name, term in terms.items()}
-        if group in ("policy", "critic"):
+        if group in ("policy", "critic", *self._context.agents):
             return ()
         if len(set(sizes.values())) > 1:
             message = f"The group {group!r} mixes image sizes, {sizes}. Give each size a group of its own."
             raise TaskError("observe", message, group, wrong_shape=True)
         return next(iter(sizes.values()))
+
+
+def _is_empty(terms: object) -> bool:
+    return isinstance(terms, dict) and all(isinstance(x, Tensor) and not x.numel() for x in terms.values())
 
 
 def _copy_finite(target: Tensor, values: Tensor) -> None:

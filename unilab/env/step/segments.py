@@ -14,14 +14,14 @@ from torch import Tensor
 from unilab.backends.base import MAX_STATE
 from unilab.common.memory import require_memory
 from unilab.config.env import EnvCfg, frames_by_group
-from unilab.config.task_settings import class_defaults
-from unilab.config.validation import reject_unknown
-from unilab.env.faults.latch import Latch
+from unilab.env.agents import column_owners
+from unilab.env.faults.latch import Latch, Span
 from unilab.env.faults.recorder import Recorder
 from unilab.env.sim import Sim, describe
 from unilab.env.step.context import StepContext
 from unilab.env.step.observations import Observations
-from unilab.env.step.running_means import RunningMeans, stack_as_float
+from unilab.env.step.rewards import Rewards
+from unilab.env.step.running_means import RunningMeans
 from unilab.env.step.servo_start import ServoStart
 from unilab.env.step.state_store import Lifetime
 from unilab.env.step.term_checks import check_same_names, check_terms
@@ -37,7 +37,6 @@ class Segments:
         ended: The envs that `score` ended, and `restart` starts again.
         head_start: The steps that are taken off this episode's time limit.
         strict: A bad action reaches the backend untouched, for it to raise.
-        applied_weights: The task's `reward_weights`, as they were when they were last taken in.
         reward_terms: The last step's, weighted, if `score` ran eagerly.
         results: What `step` returns besides observations, by name.
     """
@@ -53,13 +52,13 @@ class Segments:
         self.episode_means = RunningMeans(store, "env/episode_means")
         self.results: dict[str, Tensor] = {}
         self.reward_terms: dict[str, Tensor] = {}
-        self.applied_weights = dict(task.reward_weights)
+        self.rewards = Rewards(context, self.latch)
 
         self.action = store.allocate("env/action", Lifetime.ENV, (task.num_actions,))
         self.ctrl = store.allocate("env/ctrl", Lifetime.ENV, (sim.model.nu,))
         self.ended = store.allocate("env/ended", Lifetime.ENV, dtype=torch.bool)
         self.head_start = store.allocate("env/head_start", Lifetime.EPISODE, dtype=torch.int64)
-        self._return = store.allocate("env/return", Lifetime.EPISODE)
+        self._return = store.allocate("env/return", Lifetime.EPISODE, self.rewards.shape)
         self._target: Tensor | None = None
         self._episode_step, self._total_steps = context.episode_step, context.total_steps
 
@@ -71,11 +70,11 @@ class Segments:
         sim.action = context.view("action", lambda: self._actions[:, 0])
         sim.last_action = context.view("last_action", lambda: self._actions[:, 1])
 
-        self._action_columns = self.latch.columns("action", task.num_actions)
-        self._ctrl_columns = self.latch.columns("ctrl", sim.model.nu)
+        by_agent = [Span(1, agent=name) for name in column_owners(context.agents, task.num_actions)]
+        self._action_columns = self.latch.columns("action", by_agent or [Span(task.num_actions)])
+        self._ctrl_columns = self.latch.columns("ctrl", [Span(sim.model.nu)])
         self._action_and_ctrl_columns = torch.cat([self._action_columns, self._ctrl_columns])
         self._servo_start = ServoStart(context)
-        self._reward_names: list[str] = []
         self._divergence_reward = sim.tensor(cfg.divergence_reward)
 
     def act(self) -> None:
@@ -124,7 +123,7 @@ class Segments:
         reasons = self._terms("terminations")
         endings = torch.stack([diverged, latch.faulty, *reasons.values()])
         time_outs = self._time_outs(reasons)
-        reward, self.reward_terms = self._reward(diverged)
+        reward, self.reward_terms = self.rewards.compute(diverged)
         metrics = self._terms("metrics")
         results = self.results or self._allocate_results(metrics)
         check_same_names(metrics, self._metric_names, "metrics")
@@ -145,12 +144,14 @@ class Segments:
         terminated = torch.logical_or(terminated, faulty, out=results["terminated"])
         ended = torch.logical_or(terminated, out_of_time, out=self.ended)
         truncated = torch.logical_xor(ended, terminated, out=results["truncated"])
-        self._return += torch.where(diverged, self._divergence_reward, reward, out=results["reward"])
+        for_all = self.rewards.for_all_agents
+        self._return += torch.where(for_all(diverged), self._divergence_reward, reward, out=results["reward"])
         latch.count(ended, diverged)
 
         sound = ~diverged
-        totals = {"episode_return": self._return, "episode_length": self._episode_step}
-        episode = {name: torch.mul(total, ended, out=results[name]) for name, total in totals.items()}
+        returns = torch.mul(self._return, for_all(ended), out=results["episode_return"])
+        episode = self.rewards.log_figures("episode_return", returns)
+        episode["episode_length"] = torch.mul(self._episode_step, ended, out=results["episode_length"])
         for figure in figures.values():
             figure.masked_fill_(diverged, 0)
         outcomes = {name: x for name, x in figures.items() if x.dtype == torch.bool}
@@ -182,43 +183,12 @@ class Segments:
         types = {"reward": torch.float32, **dict.fromkeys(("terminated", "truncated", "diverged"), torch.bool)}
         types |= {"episode_return": torch.float32, "episode_length": torch.int64}
         for name, dtype in (types | {f"metric/{name}": x.dtype for name, x in metrics.items()}).items():
-            self.results[name] = self._context.store.allocate(f"env/result/{name}", Lifetime.ENV, dtype=dtype)
+            shape = self.rewards.shape if name in ("reward", "episode_return") else ()
+            self.results[name] = self._context.store.allocate(f"env/result/{name}", Lifetime.ENV, shape, dtype)
         return self.results
 
     def _terms(self, method: str) -> dict[str, Tensor]:
         return check_terms(self._context.call(method, getattr(self._task, method)), method, self._sim.num_envs)
-
-    def _reward(self, diverged: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The finite sum, and the weighted terms under their names in the logs."""
-        terms = self._terms("rewards")
-        if not self._reward_names:
-            if not terms:
-                raise TaskError("rewards", "The task's rewards() returned no terms. Return at least one.")
-            self._reward_names = list(terms)
-            self._require_known_weights()
-            self._reward_columns = self.latch.columns("reward", dict.fromkeys(terms, 1))
-        check_same_names(terms, self._reward_names, "rewards")
-        weights = torch.stack([self._context.reward_weight(name) for name in terms])
-        weighted = (stack_as_float(list(terms.values())) * weights[:, None]).masked_fill_(diverged, 0.0)
-        if self.latch.screen(weighted.T, self._reward_columns):
-            weighted.nan_to_num_(0.0, 0.0, 0.0)
-        named = {f"reward/{name}": row for name, row in zip(terms, weighted.unbind(), strict=True)}
-        return weighted.sum(dim=0).nan_to_num_(), named
-
-    def follow_reward_weights(self) -> None:
-        """Apply the task's weights that differ from those applied, and leave those that a curriculum may have moved."""
-        if (weights := self._task.reward_weights) != self.applied_weights:
-            self._require_known_weights()
-            for name, weight in self._context.reward_weights.items():
-                if weights.get(name, 1.0) != self.applied_weights.get(name, 1.0):
-                    weight.fill_(weights.get(name, 1.0))
-            self.applied_weights = dict(weights)
-
-    def _require_known_weights(self) -> None:
-        """A subclass may drop one of its base's terms, and still inherits that term's weight."""
-        inherited = class_defaults(type(self._task).__mro__[1:]).get("reward_weights", {})
-        own = [name for name, weight in self._task.reward_weights.items() if weight != inherited.get(name)]
-        reject_unknown([*own, *self._context.reward_weights], self._reward_names, "task.reward_weights.")
 
     def restart(self) -> None:
         """Start new episodes in the `ended` envs, which the backend has put in the model's initial state."""

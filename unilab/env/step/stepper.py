@@ -46,7 +46,7 @@ class Stepper:
         self.graphs.drop_if_changed()
         if self.recorder.follow(self.segments.ctrl):
             self.graphs.replays.pop("record", None)
-        self.segments.follow_reward_weights()
+        self.segments.rewards.follow_weights()
         self.monitor.poll()
         if self.cfg.defer_finite_validation and not self.segments.strict:
             self.advance(self._replay)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from unilab.common.memory import free_memory
-from unilab.config.training import AlgoCfg, builtin_options, own_network, roles_of
+from unilab.config.training import AlgoCfg, builtin_options, is_per_agent, own_network, roles_of
 from unilab.env.in_place import InPlaceEnv
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
@@ -91,14 +91,16 @@ def require_room_for_networks(env: TorchEnv, cfg: AlgoCfg, copies: int) -> None:
     sizes = {role: builtin_options(cfg, role) for role in roles_of(cfg) if not own_network(cfg, role)}
     weights = 0
     for role, own in sizes.items():
-        inputs = 0
-        for shape in shapes_seen_by(role, env.layout.shapes, cfg).values():
+        inputs, before = 0, weights
+        for shape in shapes_seen_by(role, env.layout, cfg).values():
             channels = [shape[0], *(own.cnn_channels if len(shape) > 1 else ())]
             weights += 9 * sum(a * b for a, b in itertools.pairwise(channels))
             inputs += channels[-1] * max(1, math.prod(shape[1:]) // 4 ** (len(channels) - 1))
         if getattr(cfg, "rnn", None) and (memory := getattr(cfg, "rnn_size", 0)):
             weights, inputs = weights + 4 * memory * (inputs + memory), memory
         weights += sum(a * b for a, b in itertools.pairwise([inputs, *own.hidden_dims, env.num_actions]))
+        if is_per_agent(cfg.name, role) and not getattr(cfg, "share_weights", False):
+            weights += (len(env.layout.agents) - 1) * (weights - before - inputs * own.hidden_dims[0])
     if (needed := 4 * 8 * copies * weights) > (free := free_memory(env.device)):
         widest = max((own.hidden_dims for own in sizes.values()), key=sum)
         raise ConfigError(

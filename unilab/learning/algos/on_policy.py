@@ -37,7 +37,7 @@ class OnPolicy(Learner):
         """`extra` figures are averaged over ranks with the gradients."""
         super().__init__(env, ranks)
         self.cfg, layout, device, roles = cfg, env.layout, env.device, roles_of(cfg)
-        shapes = {group: x for role in roles for group, x in shapes_seen_by(role, layout.shapes, cfg).items()}
+        shapes = {group: x for role in roles for group, x in shapes_seen_by(role, layout, cfg).items()}
         floats = sum(map(math.prod, shapes.values())) * (1 + 2 / cfg.minibatches) + 5 * env.num_actions + 12
         activations = 4 * (sum(cfg.hidden_dims) + 4 * getattr(cfg, "rnn_size", 0)) / cfg.minibatches
         require_memory(env.num_envs, 4 * cfg.steps_per_env * (floats + activations), device, "algo.steps_per_env")
@@ -276,7 +276,11 @@ class OnPolicy(Learner):
             tensor.copy_(shared["optimizer_state_dict"][name])
 
     def start_from(self, role: str, weights: Weights, inputs: Inputs) -> None:
-        transfer(self._models[role], weights, inputs)
+        if self.env.layout.agents:  # their inputs are the same
+            own = self._models[role].state_dict()
+            self._models[role].load_state_dict({**weights, **{key: own[key] for key in own.keys() & {"log_std"}}})
+        else:
+            transfer(self._models[role], weights, inputs)
 
     def set_learning_rate(self, rate: float) -> None:
         self.optimizer.learning_rate.fill_(rate)

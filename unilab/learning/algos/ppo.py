@@ -13,7 +13,6 @@ from unilab.learning.algos.ignored_columns import freeze_ignored_columns
 from unilab.learning.algos.learner import Report
 from unilab.learning.algos.on_policy import OnPolicy
 from unilab.learning.algos.symmetry import make_symmetric
-from unilab.learning.networks.models import log_probability
 from unilab.learning.networks.transfer import Inputs, Weights
 from unilab.learning.ranks import Ranks
 
@@ -21,18 +20,22 @@ _RATE_FACTOR, _MIN_RATE, _MAX_RATE = 1.5, 1e-5, 1e-2
 
 
 class Ppo(OnPolicy):
+    """Rewards, values, advantages and ratios end in an axis of agents, whose length here is 1."""
+
     LOSSES = ("value", "surrogate", "entropy")
     cfg: PpoCfg
 
     def __init__(self, env: TorchEnv, cfg: PpoCfg, ranks: Ranks) -> None:
-        super().__init__(env, cfg, ranks, num_targets=2 * env.num_actions + 3, extra=1)
+        agents = len(env.layout.agents) or 1
+        self._target_widths = [env.num_actions] * 2 + [agents] * 3
+        super().__init__(env, cfg, ranks, num_targets=sum(self._target_widths), extra=1)
         self.critic, record = self._models["critic"], self.rollout.record
         self.actions, self.mean_actions = record(env.num_actions), record(env.num_actions)
-        self.values, self.rewards, self.returns = record(), record(), record()
+        self.values, self.rewards, self.returns = record(agents), record(agents), record(agents)
         self._old_log_std = torch.zeros(env.num_actions, device=env.device)
         self._entropy_coef = torch.full((), cfg.entropy_coef, device=env.device)
-        self._symmetric = make_symmetric(env, self._models) if cfg.symmetry else None
-        self._is_trained = freeze_ignored_columns(env, self._models)
+        self._symmetric = make_symmetric(env, self._models) if cfg.symmetry and not env.layout.agents else None
+        self._is_trained = None if env.layout.agents else freeze_ignored_columns(env, self._models)
         self._capture()
 
     def iterate(self, iteration: int) -> Report:
@@ -43,48 +46,58 @@ class Ppo(OnPolicy):
     def _record_choice(self, mean: Tensor) -> None:
         self.rollout.write(self.actions, self.in_place.action)
         self.rollout.write(self.mean_actions, mean)
-        self.rollout.write(self.values, self._advance("critic")[:, 0])
+        self.rollout.write(self.values, self._advance("critic"))
 
     def _record_outcome(self, ended: Tensor) -> None:
         """A time-out is bootstrapped from the value of its final observation."""
         step = self.in_place
-        reward = self.cfg.reward_scale * step.reward
+        reward = self.cfg.reward_scale * step.reward.view_as(self.rewards[0])
         if not step.may_branch or step.truncated.any():
-            reward = torch.where(step.truncated, reward.add(self._value(step.final_obs), alpha=self.cfg.gamma), reward)
+            bootstrapped = reward.add(self._value(step.final_obs), alpha=self.cfg.gamma)
+            reward = torch.where(step.truncated[:, None], bootstrapped, reward)
         self.rollout.write(self.rewards, reward)
 
     def _value(self, obs: dict[str, Tensor]) -> Tensor:
         """It leaves the critic's memory as it is."""
         values: Tensor = self.critic(obs, self._memory["critic"])[0]
-        return values[:, 0]
+        return values
+
+    def _log_probabilities(self, actions: Tensor, means: Tensor, log_std: Tensor) -> Tensor:
+        """Under the Gaussian, less a constant that ratios do not need."""
+        squares = ((actions - means) / log_std.exp()).square()
+        return -0.5 * self._sum_by_agent(squares) - self._sum_by_agent(log_std)
+
+    def _sum_by_agent(self, columns: Tensor) -> Tensor:
+        """From (..., num_actions) to (..., agents)."""
+        return columns.sum(dim=-1, keepdim=True)
 
     def _finish_rollout(self) -> None:
         """Generalised advantage estimation. A time-out's reward already holds the value of what was cut off."""
-        cfg, continues = self.cfg, self.rollout.continues
+        cfg, continues = self.cfg, self.rollout.continues[..., None]
         following = torch.cat([self.values[1:], self._value(self.in_place.obs)[None]])
         advantages = torch.addcmul(self.rewards - self.values, continues, following, value=cfg.gamma)
         for step in reversed(range(len(advantages) - 1)):
             advantages[step].addcmul_(continues[step], advantages[step + 1], value=cfg.gamma * cfg.lam)
         torch.add(advantages, self.values, out=self.returns)
-        if advantages.numel() > 1:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        if continues.numel() > 1:
+            advantages = (advantages - advantages.mean(dim=(0, 1))) / (advantages.std(dim=(0, 1)) + 1e-8)
         self._old_log_std.copy_(self.actor.bounded_log_std())
-        log_probabilities = log_probability(self.actions, self.mean_actions, self._old_log_std)
-        scalars = [x[..., None] for x in (log_probabilities, advantages, self.returns)]
-        torch.cat([self.actions, self.mean_actions, *scalars], dim=2, out=self.rollout.targets)
+        log_probabilities = self._log_probabilities(self.actions, self.mean_actions, self._old_log_std)
+        targets = [self.actions, self.mean_actions, log_probabilities, advantages, self.returns]
+        torch.cat(targets, dim=2, out=self.rollout.targets)
         super()._finish_rollout()
 
     def _differentiate(self) -> None:
         cfg, batch = self.cfg, self.rollout.next_minibatch()
-        actions, old_means, scalars = batch.targets.split([self.env.num_actions] * 2 + [3], dim=1)
-        old_log_probabilities, advantages, returns = scalars.unbind(dim=1)
+        actions, old_means, old_log_probabilities, advantages, returns = batch.targets.split(self._target_widths, 1)
         with torch.enable_grad():
-            means, values = self._unroll("actor", batch), self._unroll("critic", batch)[:, 0]
+            means, values = self._unroll("actor", batch), self._unroll("critic", batch)
             log_std = self.actor.bounded_log_std()
-            ratio = (log_probability(actions, means, log_std) - old_log_probabilities).exp()
+            ratio = (self._log_probabilities(actions, means, log_std) - old_log_probabilities).exp()
             gains = torch.minimum(advantages * ratio, advantages * ratio.clamp(1 - cfg.clip, 1 + cfg.clip))
             # The value loss has no clip: that would be in units of return, and so depend on the reward's scale.
-            value_loss, surrogate_loss = (values - returns).square() @ batch.weights, -(gains @ batch.weights)
+            value_loss = (batch.weights @ (values - returns).square()).sum()
+            surrogate_loss = -(batch.weights @ gains).sum()
             entropy_loss = -log_std.sum() - 0.5 * len(log_std) * math.log(2 * math.pi * math.e)
             loss = surrogate_loss + cfg.value_coef * value_loss + self._entropy_coef * entropy_loss
         before = Normal(old_means, self._old_log_std.exp(), validate_args=False)  # validating would read the host

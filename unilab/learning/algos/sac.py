@@ -1,179 +1,84 @@
-"""Soft actor-critic: rsl_rl's, as a `Learner`. It runs eagerly."""
+"""Soft actor-critic as a `Learner`: it steps the env for its `SacAgent`s. It runs eagerly."""
 
-import contextlib
-import io
 import math
-import re
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from rsl_rl.algorithms import SAC
-from rsl_rl.models import CNNModel, MLPModel, QCNNModel, QMLPModel
-from tensordict import TensorDict
 from torch import Tensor
 
 from unilab.common.memory import require_memory
-from unilab.config.training import AlgoCfg, SacCfg, builtin_options
-from unilab.env.layout import Layout
+from unilab.config.training import SacCfg
 from unilab.env.torch_env import TorchEnv
-from unilab.errors import ConfigError
-from unilab.learning.algos.learner import Learner, Report, prefixed, require_room_for_networks
-from unilab.learning.algos.replay_buffer import load_replay, save_replay
-from unilab.learning.networks.builtin import Memory
-from unilab.learning.networks.models import Actor, shapes_seen_by
-from unilab.learning.networks.transfer import Inputs, Weights, spread
+from unilab.learning.algos.learner import Learner, Report, require_room_for_networks
+from unilab.learning.algos.sac_agent import Outcome, SacAgent
+from unilab.learning.networks.transfer import Inputs, Weights
 from unilab.learning.ranks import Ranks
-
-_ROLES = ("actor", "critic")
 
 
 class Sac(Learner):
-    _PER_ENV = ("_returns", "_noise", "_noise_steps_left")  # which rsl_rl's own `save` leaves out
-
     def __init__(self, env: TorchEnv, cfg: SacCfg, ranks: Ranks) -> None:
         super().__init__(env, ranks)
         self.cfg = cfg
-        transition = 4 * (2 * sum(map(math.prod, env.layout.shapes.values())) + env.num_actions + 3)
-        activations = 40 * sum(cfg.hidden_dims) + transition
+        transition = self._transition_bytes()
         # A checkpoint needs room for a second copy of the buffer.
         require_memory(cfg.replay_capacity, 2 * transition, env.device, setting="algo.replay_capacity")
-        require_memory(cfg.batch_size, activations, env.device, setting="algo.batch_size")
+        require_memory(cfg.batch_size, 40 * sum(cfg.hidden_dims) + transition, env.device, setting="algo.batch_size")
         require_room_for_networks(env, cfg, copies=2)  # there are two critics, and their targets
-        algorithm = {
-            "class_name": SAC,
-            "num_updates": cfg.updates_per_step,
-            "batch_size": cfg.batch_size,
-            "replay_buffer_capacity": cfg.replay_capacity,
-            "num_warmup_transitions": cfg.warmup_transitions,
-            "num_return_steps": cfg.return_steps,
-            "gamma": cfg.gamma,
-            "tau": cfg.tau,
-            "init_alpha": cfg.init_alpha,
-            "target_entropy_std": cfg.target_std,
-            "critic_loss_type": "mse",
-            "actor_update_interval": min(2, cfg.updates_per_step),  # it divides by the actor's updates in a step
-            **{f"{part}_learning_rate": cfg.learning_rate for part in ("actor", "critic", "alpha")},
-        }
-        settings = {
-            "algorithm": algorithm,
-            "num_steps_per_env": cfg.steps_per_env,
-            "obs_groups": {role: list(shapes_seen_by(role, env.layout.shapes, cfg)) for role in _ROLES},
-            "multi_gpu": {"global_rank": ranks.rank, "world_size": ranks.size} if ranks.size > 1 else None,
-            **{role: _network_settings(env.layout, cfg, role) for role in _ROLES},
-        }
-        with contextlib.redirect_stdout(io.StringIO()):  # it prints its networks
-            self.alg = SAC.construct_algorithm(self._batch(env.get_observations()), env, settings, str(env.device))
-        self.alg.train_mode()
-        self._is_pretrained = False
+        self.agents = self._make_agents()
 
     def iterate(self, iteration: int) -> Report:
         try:
             for _ in range(self.cfg.steps_per_env):
                 self.collect()
-                losses, stats = self.alg.update()
+                scalars = self._update()
         finally:  # bad weights also make the action sampler raise, with an error that explains nothing
             self.require_finite_weights(iteration)
-        scalars = {f"loss/{name}": value for name, value in losses.items()}
-        scalars |= {f"learner/{name.rpartition('/')[2]}": value for name, value in stats.items()}
         with self.ranks.together():
             return Report(scalars, self.in_place.read(torch.zeros(0, device=self.env.sim.device))[1])
 
     def collect(self) -> None:
         """One step."""
         with self.ranks.together(), torch.inference_mode():
-            action = self.alg.act(self._batch(self.env.get_observations()))
-            groups, reward, terminated, truncated, info = self.env.step(action)
-            extras = {"time_outs": truncated, "final_obs": self._batch(info["final_obs"])}
-            self.alg.process_env_step(obs := self._batch(groups), reward, terminated | truncated, extras)
+            obs, reward, terminated, truncated, info = self.env.step(self._act(self.env.get_observations()))
+            self._store(Outcome(obs, info["final_obs"], reward, terminated, truncated))
             self.on_step()
-            self.alg.compute_returns(obs)
-
-    def _batch(self, obs: dict[str, Tensor]) -> TensorDict:
-        return TensorDict(obs, batch_size=[self.env.num_envs])
-
-    def weights(self) -> dict[str, Tensor]:
-        saved = self.alg.save()
-        return prefixed(**{role: saved[f"{role}_state_dict"] for role in _ROLES})
 
     def share_weights(self) -> None:
-        self.alg.broadcast_parameters()  # the target critics too
-
-    def shared_state(self) -> dict[str, Any]:
-        return dict(self.alg.save()) | {"is_pretrained": self._is_pretrained}
-
-    def own_state(self) -> dict[str, Any]:
-        return {"replay": save_replay(self.alg.storage), **{name: getattr(self.alg, name) for name in self._PER_ENV}}
-
-    def load(self, shared: dict[str, Any], own: dict[str, Any], same_episodes: bool) -> None:
-        self.alg.load(shared, None, True)
-        load_replay(self.alg.storage, own["replay"], same_episodes)
-        # rsl_rl ends the random actions of the warm-up at any load.
-        self._is_pretrained = shared.get("is_pretrained", False)
-        self.alg._actor_loaded = self._is_pretrained or self.alg.num_critic_updates > 0
-        if not self.alg._actor_loaded:
-            self.alg.num_env_steps = self.alg.storage.num_steps
-        for name in self._PER_ENV if same_episodes else ():
-            getattr(self.alg, name).copy_(own[name])
-
-    def start_from(self, role: str, weights: Weights, inputs: Inputs) -> None:
-        """The noise is part of the actor's network, so only the entropy's weight starts afresh."""
-        if list(inputs.images.values()) != list(inputs.old_images):
-            raise ConfigError(
-                f"algo=sac fine-tunes only with the image groups that it had, {list(inputs.old_images)}. "
-                f"Name them in algo.{role}_groups."
-            )
-        state, moved = self.alg.save(), dict(weights)
-        fresh, flat = state[f"{role}_state_dict"], inputs.flat_columns()
-        for key, old in weights.items():
-            name = re.sub(r"^\d\.", "", key)  # each critic has its number
-            if name.startswith("obs_normalizer._"):
-                moved[key] = fresh[key].cpu().index_copy(1, flat, old)
-            elif name == "mlp.0.weight" and key in fresh:
-                others = torch.arange(len(flat) - old.shape[1], 0) + fresh[key].shape[1]
-                moved[key] = spread(old, torch.cat([flat, others]), fresh[key])
-            elif match := re.fullmatch(r"cnns\.(.*)\.0\.weight", name):
-                moved[key] = spread(old, inputs.channels(match[1]), fresh[key])
-        state |= {f"{role}_state_dict": moved} | ({"target_critic_state_dict": moved} if role == "critic" else {})
-        self.alg.load(state, {role: True}, True)
-        self._is_pretrained = True
+        for agent in self.agents:
+            agent.share_weights()
 
     def set_learning_rate(self, rate: float) -> None:
-        for part in ("actor", "critic", "alpha"):
-            getattr(self.alg, f"{part}_optimizer").param_groups[0]["lr"] = rate
+        for agent in self.agents:
+            agent.set_learning_rate(rate)
 
+    # The rest differs for several agents.
 
-class TrainedActor(Actor):
-    def __init__(self, layout: Layout, cfg: AlgoCfg, weights: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        settings, self.groups = (
-            _network_settings(layout, cfg, "actor"),
-            list(shapes_seen_by("actor", layout.shapes, cfg)),
-        )
-        obs = {group: torch.zeros(1, *shape) for group, shape in layout.shapes.items()}
-        self.model = settings.pop("class_name")(obs, {"actor": self.groups}, "actor", layout.num_actions, **settings)
-        self.memory_sizes = {}
-        self.model.load_state_dict(weights)
+    def _transition_bytes(self) -> int:
+        return 4 * (2 * sum(map(math.prod, self.env.layout.shapes.values())) + self.env.num_actions + 3)
 
-    def forward(self, obs: Mapping[str, Tensor], memory: Memory = ()) -> tuple[Tensor, Memory]:
-        return self.model(obs), ()
+    def _make_agents(self) -> list[SacAgent]:
+        return [SacAgent(self.env.layout, self.env.get_observations(), self.cfg, self.ranks)]
 
+    def _act(self, obs: dict[str, Tensor]) -> Tensor:
+        return self.agents[0].act(obs)
 
-def _network_settings(layout: Layout, cfg: AlgoCfg, role: str) -> dict[str, Any]:
-    """The class and the arguments of the "actor" or the "critic", as rsl_rl takes them."""
-    shapes, sizes = shapes_seen_by(role, layout.shapes, cfg), builtin_options(cfg, role)
-    sees_images = any(len(shape) > 1 for shape in shapes.values())
-    settings: dict[str, Any] = {
-        "class_name": {"actor": (MLPModel, CNNModel), "critic": (QMLPModel, QCNNModel)}[role][sees_images],
-        "hidden_dims": sizes.hidden_dims,
-        "activation": sizes.activation,
-        "obs_normalization": cfg.normalize_observations,
-    }
-    if sees_images:
-        # Each layer halves the image, and with padding it can do so whatever the size.
-        shape = {"kernel_size": 3, "stride": 2, "padding": "zeros", "activation": sizes.activation}
-        settings["cnn_cfg"] = {"output_channels": sizes.cnn_channels, **shape}
-    if role == "actor":
-        bounds = (-layout.action_limit, layout.action_limit)
-        settings["distribution_cfg"] = {"class_name": "SquashedGaussianDistribution", "action_range": bounds}
-    return settings
+    def _store(self, step: Outcome) -> None:
+        self.agents[0].store(step)
+
+    def _update(self) -> dict[str, float]:
+        return self.agents[0].update()
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.agents[0].weights()
+
+    def shared_state(self) -> dict[str, Any]:
+        return self.agents[0].shared_state()
+
+    def own_state(self) -> dict[str, Any]:
+        return self.agents[0].own_state()
+
+    def load(self, shared: dict[str, Any], own: dict[str, Any], same_episodes: bool) -> None:
+        self.agents[0].load(shared, own, same_episodes)
+
+    def start_from(self, role: str, weights: Weights, inputs: Inputs) -> None:
+        self.agents[0].start_from(role, weights, inputs)

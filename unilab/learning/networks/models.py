@@ -1,15 +1,16 @@
 """An actor or a critic: a plain network, with its observations normalised and, for an actor, Gaussian noise."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from unilab.config.training import AlgoCfg, OnPolicyCfg, builtin_options, own_network
+from unilab.config.training import AlgoCfg, MultiAgentCfg, OnPolicyCfg, builtin_options, is_per_agent, own_network
 from unilab.env.layout import Layout, groups_seen_by
 from unilab.learning.networks.builtin import FeedForward, Memory, Recurrent, Shapes
 from unilab.learning.networks.own import build_network
+from unilab.learning.networks.team import Team, action_order, batchers_for
 
 MIN_SCALE = 0.01
 """It is added to an observation's standard deviation, so that one which never varies is not blown up."""
@@ -76,6 +77,10 @@ class Actor(nn.Module):
     groups: list[str]
     memory_sizes: Mapping[str, int]
 
+    def alone(self, agent: str, values: Tensor) -> Tensor:
+        """For a task with agents: the mean action of one, from its own group."""
+        raise NotImplementedError
+
 
 class Model(nn.Module):
     """
@@ -90,8 +95,9 @@ class Model(nn.Module):
         self.groups = list(shapes)
         self.normalized = [group for group, shape in shapes.items() if normalize and len(shape) == 1]
         self.normalizers = nn.ModuleList(Normalizer(shapes[group][0]) for group in self.normalized)
-        self.network, self.is_builtin = network, isinstance(network, FeedForward)
-        self.orders = nn.ModuleList(Order(shape[0]) for shape in shapes.values() if not self.is_builtin)
+        self.network, is_team = network, isinstance(network, Team)
+        self.is_builtin = isinstance(network.members[0] if isinstance(network, Team) else network, FeedForward)
+        self.orders = nn.ModuleList(Order(shape[0]) for shape in shapes.values() if not (self.is_builtin or is_team))
         self.memory_sizes: Mapping[str, int] = network.memory_sizes if isinstance(network, Recurrent) else {}
 
     def forward(self, obs: Mapping[str, Tensor], memory: Memory = ()) -> tuple[Tensor, Memory]:
@@ -106,9 +112,15 @@ class Model(nn.Module):
             return self.network.unroll(self._inputs(obs), memory, continues)
         return self(obs)[0]
 
+    def alone(self, agent: str, values: Tensor) -> Tensor:
+        assert isinstance(self.network, Team)
+        return self.network.alone(agent, self._normalize(agent, values))
+
+    def _normalize(self, group: str, values: Tensor) -> Tensor:
+        return self.normalizers[self.normalized.index(group)](values) if group in self.normalized else values
+
     def _inputs(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        normalizers = dict(zip(self.normalized, self.normalizers, strict=True))
-        inputs = {x: normalizers[x](obs[x]) if x in normalizers else obs[x] for x in self.groups}
+        inputs = {group: self._normalize(group, obs[group]) for group in self.groups}
         return inputs | {group: order(inputs[group]) for group, order in zip(self.groups, self.orders, strict=False)}
 
 
@@ -123,33 +135,42 @@ class GaussianActor(Model, Actor):
         return self.log_std.clamp(-_LOG_STD_LIMIT, _LOG_STD_LIMIT)
 
 
-def log_probability(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    """Of (..., num_actions) under a Gaussian, less a constant that ratios do not need."""
-    return -0.5 * ((actions - mean) / log_std.exp()).square().sum(dim=-1) - log_std.sum()
-
-
 def make_actor(layout: Layout, cfg: OnPolicyCfg, device: torch.device) -> GaussianActor:
     parts = _parts(layout, cfg, "actor", layout.num_actions, device)
     return GaussianActor(*parts, layout.num_actions, cfg.init_std).to(device)
 
 
 def make_critic(layout: Layout, cfg: OnPolicyCfg, device: torch.device) -> Model:
-    return Model(*_parts(layout, cfg, "critic", 1, device)).to(device)
+    """It has an output for each agent."""
+    return Model(*_parts(layout, cfg, "critic", len(layout.agents) or 1, device)).to(device)
 
 
-def shapes_seen_by(role: str, shapes: Shapes, cfg: AlgoCfg) -> dict[str, tuple[int, ...]]:
-    return {group: tuple(shapes[group]) for group in groups_seen_by(role, shapes, getattr(cfg, f"{role}_groups"))}
+def shapes_seen_by(role: str, layout: Layout, cfg: AlgoCfg) -> dict[str, tuple[int, ...]]:
+    groups = input_groups(role, cfg.name, getattr(cfg, f"{role}_groups"), layout.shapes, list(layout.agents))
+    return {group: layout.shapes[group] for group in groups}
+
+
+def input_groups(role: str, algo: str, chosen: Sequence[str] | None, shapes: Shapes, agents: list[str]) -> list[str]:
+    return agents if agents and is_per_agent(algo, role) else groups_seen_by(role, shapes, chosen, agents)
 
 
 def _parts(
     layout: Layout, cfg: OnPolicyCfg, role: str, outputs: int, device: torch.device
 ) -> tuple[nn.Module, Shapes, bool]:
     """Inputs and outputs come from the env, so no setting can mismatch them."""
-    shapes = shapes_seen_by(role, layout.shapes, cfg)
-    if cls := own_network(cfg, role):
-        network = build_network(cls, role, shapes, outputs, getattr(cfg, f"{role}_options"), device)
-    elif memory := {key: getattr(cfg, key) for key in ("rnn", "rnn_size") if getattr(cfg, "rnn", None)}:
-        network = Recurrent(shapes, outputs, **vars(builtin_options(cfg, role)), **memory)
+    shapes = shapes_seen_by(role, layout, cfg)
+    if isinstance(cfg, MultiAgentCfg) and is_per_agent(cfg.name, role):
+        batchers = batchers_for(layout, cfg.share_weights, None if role == "actor" else 1)
+        members = [_network(cfg, role, {"policy": (x.inputs,)}, x.outputs, device) for x in batchers]
+        network: nn.Module = Team(members, batchers, action_order(layout) if role == "actor" else torch.arange(outputs))
     else:
-        network = FeedForward(shapes, outputs, **vars(builtin_options(cfg, role)))
+        network = _network(cfg, role, shapes, outputs, device)
     return network, shapes, cfg.normalize_observations
+
+
+def _network(cfg: OnPolicyCfg, role: str, shapes: Shapes, outputs: int, device: torch.device) -> nn.Module:
+    if cls := own_network(cfg, role):
+        return build_network(cls, role, shapes, outputs, getattr(cfg, f"{role}_options"), device)
+    if memory := {key: getattr(cfg, key) for key in ("rnn", "rnn_size") if getattr(cfg, "rnn", None)}:
+        return Recurrent(shapes, outputs, **vars(builtin_options(cfg, role)), **memory)
+    return FeedForward(shapes, outputs, **vars(builtin_options(cfg, role)))

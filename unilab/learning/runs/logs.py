@@ -116,7 +116,7 @@ def _draw_curves(history: History, path: Path) -> None:
             lines += axes.plot([row["env_steps"] for row in rows], [row[tag] for row in rows], **style)
         axes.set_ylabel(title)
         axes.grid(alpha=0.3)
-        if not chosen[0].startswith(("episode/", "eval/")):
+        if len(chosen) > 1 or not chosen[0].startswith(("episode/", "eval/")):
             names = [tag.partition("/")[2].replace("$", r"\$") for tag in chosen]
             axes.legend(lines, names, loc="upper left", bbox_to_anchor=(1, 1), fontsize=7, frameon=False)
     column[-1].set_xlabel("env steps")

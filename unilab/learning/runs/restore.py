@@ -11,12 +11,13 @@ from torch import Tensor
 from unilab.common.torch_internals import tree_map_only
 from unilab.config.env import EnvCfg
 from unilab.config.training import TrainCfg
-from unilab.config.validation import plain
-from unilab.env.layout import PlainLayout, groups_seen_by, to_plain
+from unilab.config.validation import Settings, plain
+from unilab.env.layout import PlainLayout, to_plain
 from unilab.env.saved_state import load_curriculum, load_state, save_state
 from unilab.env.scene import rebuilding
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
+from unilab.learning.networks.models import input_groups
 from unilab.learning.runs.checkpoint import Checkpoint, RankState
 from unilab.learning.runs.saved_settings import SavedTask
 
@@ -46,8 +47,8 @@ def restore_env(checkpoint: Checkpoint, saved: SavedTask, cfg: EnvCfg, roles: Se
 
 def require_same_inputs(checkpoint: Checkpoint, env: TorchEnv, roles: Sequence[str]) -> None:
     for role in roles:
-        chosen = checkpoint.config["algo"].get(f"{role}_groups")
-        trained, now = (_as_seen_by(role, x, chosen) for x in (checkpoint.layout, to_plain(env.layout)))
+        algo = checkpoint.config["algo"]
+        trained, now = (_as_seen_by(role, x, algo) for x in (checkpoint.layout, to_plain(env.layout)))
         if trained != now:
             raise ConfigError(
                 f"The {role} in {checkpoint.path} was trained with {trained}, but this env has {now}. "
@@ -55,12 +56,13 @@ def require_same_inputs(checkpoint: Checkpoint, env: TorchEnv, roles: Sequence[s
             )
 
 
-def _as_seen_by(role: str, layout: PlainLayout, chosen: list[str] | None) -> str:
-    groups = groups_seen_by(role, layout["shapes"], chosen)
+def _as_seen_by(role: str, layout: PlainLayout, algo: Settings) -> str:
+    agents = layout.get("agents", {})
+    groups = input_groups(role, algo["name"], algo.get(f"{role}_groups"), layout["shapes"], list(agents))
     terms = [
         f"{group} observations {layout['observations'][group]} of shape {layout['shapes'][group]}" for group in groups
     ]
-    return f"{', '.join(terms)} and {layout['num_actions']} actions"
+    return f"{', '.join(terms)} and {layout['num_actions']} actions" + (f" for the agents {agents}" if agents else "")
 
 
 def continue_curriculum(checkpoint: Checkpoint, env: TorchEnv, rank: int = 0) -> None:

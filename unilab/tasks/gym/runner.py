@@ -41,11 +41,14 @@ class Runner(Task):
         return {"x_velocity": self.speed}
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        return self._describe(sim, self.observe(sim)["policy"])
+
+    def _describe(self, sim: Sim, observed: dict[str, Tensor]) -> dict[str, Any]:
         """Each term is the end of the `MjData` field of its name, flattened, as in Gymnasium."""
         model, terms = sim.model, {}
         names = [model.joint(joint).name for joint in range(model.njnt)]
         widths = {"qpos": np.diff([*model.jnt_qposadr, model.nq]), "qvel": np.diff([*model.jnt_dofadr, model.nv])}
-        for name, values in self.observe(sim)["policy"].items():
+        for name, values in observed.items():
             size, limit = values[0].numel(), self.clipped.get(name)
             formula = f"the last {size} numbers of MjData.{name}" + (", within ±clip" if limit else "")
             terms[name] = {"units": "SI, with angles in rad", "formula": formula, "clip": limit}
