@@ -6,3 +6,4 @@ algo: mappo
 tuned:
   cpu:
     iterations: 480
+    sac: {hidden_dims: [128, 128], updates_per_step: 4}
