@@ -47,6 +47,7 @@ def test_it_trains_resumes_evaluates_and_exports(algo, backend, capsys):
     np.testing.assert_allclose(session.run(None, {"obs": obs, **memory})[0], action, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_independent_sac_trains_and_evaluates(capsys):
     settings = ("task=support:Trio", "backend=mujoco", "env.device=cuda:1", "algo=isac", *SMALL, *ALGOS["isac"])
     cli(capsys, "train", "--pretend-gpu", *settings, "algo.share_weights=true", "iterations=1", "run_dir=run")
@@ -62,7 +63,7 @@ def test_a_gpu_run_on_a_laptop_is_told_to_use_the_cpu_backend(capsys):
     assert "cannot run torch.compile" in cli_error(capsys, "train", "--pretend-gpu", *SMALL, "env.compile=true")
 
 
-@pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent", "ippo", "mappo"])
+@pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent", "mappo", pytest.param("ippo", marks=pytest.mark.slow)])
 def test_an_iteration_is_replayed_and_waits_once(algo):
     counts = []
 

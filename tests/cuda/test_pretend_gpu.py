@@ -85,6 +85,15 @@ def test_a_graph_keeps_addresses_and_python_numbers(pretend):
         graph.replay()
 
 
+def test_a_graph_may_reshape_a_result_in_place(pretend):
+    vector, matrix, total = (torch.ones(shape, device="cuda") for shape in [(3,), (3, 2), (2,)])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        total += vector @ matrix  # which ends in a squeeze_
+    graph.replay()
+    assert total.tolist() == [4, 4]
+
+
 def test_a_wait_spoils_a_capture(pretend):
     x = torch.ones(1, device="cuda")
     with pytest.raises(RuntimeError, match="capturing"), torch.cuda.graph(torch.cuda.CUDAGraph(), torch.cuda.Stream()):

@@ -106,7 +106,9 @@ def test_a_biped_at_rest_earns_most_for_standing_calmly_over_its_feet():
     env.sim.last_action[0] += 0.2
     env.task.error[1, 0] = 0.1 * env.task.speed_tolerance
     lost = env.task.rewards(env.sim)["standing"][:2] / bonus[:2]
-    assert lost.tolist() == pytest.approx([np.exp(-3 * 0.2), np.exp(-2.5 * 0.1)], rel=1e-4)
+    scales = np.array(list(env.task.action_scale.values()))
+    of_the_legs = np.linalg.norm(scales[scales > 0.05]) / np.linalg.norm(scales)  # an arm's trembling does not count
+    assert lost.tolist() == pytest.approx([np.exp(-3 * 0.2 * of_the_legs), np.exp(-2.5 * 0.1)], rel=1e-4)
 
 
 def test_a_subclass_may_replace_the_ends_of_the_command_ranges():

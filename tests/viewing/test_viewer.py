@@ -81,6 +81,7 @@ def test_a_robot_is_steered_in_a_browser_with_markers_and_plots():
         assert any(arrow_pixels() > 30 for _ in range(30))
 
 
+@pytest.mark.slow
 @needs_a_browser
 def test_a_motion_is_shown_as_a_ghost_in_a_browser():
     def ghost_pixels():
@@ -90,7 +91,7 @@ def test_a_motion_is_shown_as_a_ghost_in_a_browser():
     with viewing(str(tiny_run("tracking", iterations=0).dir)) as page:
         press(page, "Pause")
         assert any(ghost_pixels() > 300 for _ in range(30))
-        page.get_by_label("Markers").uncheck()
+        page.get_by_role("checkbox", name="Markers").uncheck()
         assert any(ghost_pixels() < 30 for _ in range(30))
 
 

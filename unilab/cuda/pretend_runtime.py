@@ -98,7 +98,7 @@ class Graph:
     def add(self, func: OpOverload, args: Args, kwargs: Kwargs, gpu: int | None, written: list[Tensor]) -> Any:
         if gpu != self._gpu:
             raise RuntimeError(f"CUDA error: {func} ran on cuda:{gpu} while cuda:{self._gpu} was capturing")
-        self._overwritten += [(tensor, tensor.clone()) for tensor in written]
+        self._overwritten += [(x.detach(), x.clone()) for x in written]  # an alias keeps its shape after a squeeze_
         return self._tape.run(func, args, kwargs)
 
     def replay(self) -> None:

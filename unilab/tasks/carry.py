@@ -1,5 +1,7 @@
 """Two arms, each an agent of its own, carry a bar to a goal. It slips from their grip if they pull apart."""
 
+from typing import Any
+
 import mujoco
 import torch
 from torch import Tensor
@@ -107,6 +109,19 @@ class Carry(Task):
 
     def draw_markers(self, sim: Sim) -> dict[str, Marker]:
         return {"goals": Sphere(self.goals, TOLERANCE)}
+
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        """Vectors are in the frame of the agent's own base."""
+        terms = {
+            "joint_positions": ("rad", "qpos of the agent's arm"),
+            "joint_velocities": ("rad/s", "qvel of the agent's arm"),
+            "to_goal": ("m", "its goal - its end of the bar"),
+            "bar": ("m", "the other end of the bar - its own"),
+            "goal_bar": ("m", "the other agent's goal - its own"),
+            "slip": ("m", "its end of the bar - its hand's tip"),
+            "last_action": ("1", "its last output"),
+        }
+        return {"observations": {name: {"units": units, "formula": text} for name, (units, text) in terms.items()}}
 
     def _handles(self, sim: Sim) -> Tensor:
         """(num_envs, 2, 3), as the other vectors are."""
