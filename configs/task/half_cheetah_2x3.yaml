@@ -5,5 +5,8 @@ algo: mappo
 
 tuned:
   cpu:
-    iterations: 480
+    iterations: 970
+    ppo: {steps_per_env: 16, lam: 0.9, desired_kl: 0.03, entropy_coef: 0.02, entropy_half_life: 150}
     sac: {hidden_dims: [128, 128], updates_per_step: 4}
+  gpu:
+    ppo: {steps_per_env: 16, lam: 0.9, desired_kl: 0.03, entropy_coef: 0.02, entropy_half_life: 150}

@@ -259,3 +259,14 @@ def test_an_object_with_values_of_its_own_must_be_passed_again(monkeypatch):
     with pytest.raises(unilab.ConfigError, match="holds values that are not settings"):
         unilab.load(run)
     assert unilab.load(run, task=task)[0].task.secret == 5
+
+
+def test_a_module_that_trains_as_it_is_imported_is_not_run_again_by_loading(monkeypatch):
+    Path("trains_on_import.py").write_text(
+        "import pathlib, support, unilab\n"
+        "assert not pathlib.Path('runs').exists(), 'it was run again'\n"
+        "class Own(support.Counter): ...\n"
+        "score = unilab.evaluate(support.tiny_run(Own, iterations=0), episodes=2, backend='cpu')\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert __import__("trains_on_import").score["mean_return"] == 5

@@ -5,6 +5,7 @@ import torch
 
 import unilab
 from support import constant
+from unilab.tasks.gym.multi_agent import Hopper3x1
 
 SCENARIOS = {
     "half_cheetah_2x3": ("HalfCheetah", "2x3"),
@@ -43,6 +44,18 @@ def test_actions_observations_and_rewards_match_mamujoco(name, full_state):
         assert rewards == pytest.approx(expected[1], abs=staleness) and ended == expected[2]
         fastest, touches = max(fastest, np.abs(engine.data.qvel).max()), touches + engine.data.ncon
     assert fastest > 10 and touches
+
+
+@pytest.mark.parametrize(("full_state", "sizes"), [(False, [11, 9, 8, 11]), (True, [14, 11, 11, 11])])
+def test_a_term_added_for_one_agent_stays_its_own(full_state, sizes):
+    class Extended(Hopper3x1):
+        def observe(self, sim):
+            groups = super().observe(sim)
+            groups["agent_0"]["last_action"] = sim.action
+            return groups
+
+    env = unilab.make(Extended, {"full_state": full_state}, num_envs=1, backend="cpu")
+    assert [size for (size,) in env.layout.shapes.values()] == sizes
 
 
 def carried(env, policy):

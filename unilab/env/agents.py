@@ -14,7 +14,7 @@ MAX_AGENTS = 256
 
 def checked_columns(name: str, actions: Iterable[int], earlier: Agents) -> tuple[int, ...]:
     """A name also names files and columns of a log, so it is plain, and differs from others by more than case."""
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,63}", name):
+    if not isinstance(name, str) or not re.fullmatch(r"[\w-]{1,64}", name):
         raise TaskError("setup", f"An agent cannot be called {name!r}. Use up to 64 letters, digits, _ and -.")
     if name in ("policy", "critic"):
         raise TaskError("setup", f"{name!r} is a built-in observation group, so it cannot name an agent. Rename it.")

@@ -149,7 +149,7 @@ def _metadata(env: TorchEnv, groups: list[str]) -> dict[str, Any]:
         "control_period": env.dt,
         "sim_dt": env.cfg.sim_dt,
         "observations": layout,
-        "obs_history": env.layout.history.get("policy", 1),
+        "obs_history": env.layout.history[groups[0] if env.layout.agents else "policy"],
         "history": {_input_name(group): env.layout.history[group] for group in groups},
         "action_delay": env.cfg.action_delay,
         "task_settings": plain_settings(env.task),

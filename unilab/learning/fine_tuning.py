@@ -60,6 +60,9 @@ def take_weights(path: Path, roles: tuple[str, ...], learner: Learner, cfg: Algo
         if (before := _kind(old_cfg, role)) != (now := _kind(cfg, role)):
             key = next(key for key in before if before[key] != now.get(key))
             raise ConfigError(f"{who} has {key}={before[key]}, and not {now.get(key)}. Drop that setting.")
+        groups = getattr(old_cfg, f"{role}_groups")
+        if env.layout.agents and groups != getattr(cfg, f"{role}_groups"):
+            raise ConfigError(f"{who} has algo.{role}_groups={groups}, which agents must keep. Drop that setting.")
         inputs = _inputs(who, role, old_layout, old_cfg, env.layout, cfg)
         try:
             learner.start_from(role, origin.learner[f"{role}_state_dict"], inputs)

@@ -16,7 +16,7 @@ ALGOS += [pytest.param(name, not shared, marks=pytest.mark.slow) for name, share
 
 def train(name, shared, algo=None, **settings):
     algo = {"name": name, "share_weights": shared} | (SAC if name == "isac" else {}) | (algo or {})
-    return tiny_run("support:Trio", env={"num_envs": 64}, algo=algo, **settings)
+    return tiny_run("support:Trio", env={"num_envs": 64, "obs_history": 1 + shared}, algo=algo, **settings)
 
 
 @pytest.mark.parametrize(("name", "shared"), ALGOS)
@@ -44,7 +44,9 @@ def test_each_agent_learns_its_own_part_and_runs_alone_from_the_export(name, sha
         np.testing.assert_allclose(alone.run(None, {"obs": obs[agent].numpy()})[0], action[:, columns], atol=1e-5)
         metadata = {key: json.loads(x) for key, x in alone.get_modelmeta().custom_metadata_map.items()}
         assert metadata["agent"] == agent and metadata["action_names"] == [f"j{column}" for column in columns]
-        assert sum(term["size"] for term in metadata["observations"]["obs"]) == obs[agent].shape[1]
+        frame = sum(term["size"] for term in metadata["observations"]["obs"])
+        assert metadata["obs_history"] * frame == obs[agent].shape[1]
+    assert json.loads(team.get_modelmeta().custom_metadata_map["obs_history"]) == 1 + shared
 
 
 @pytest.mark.parametrize(("name", "seen"), [("ippo", [["front"], ["rear"]]), ("mappo", [["critic"], ["critic"]])])
@@ -112,6 +114,12 @@ def test_fine_tuning_starts_with_the_same_actions(name, capsys):
     (env, old), (_, new) = (unilab.load(run, num_envs=3, backend="cpu") for run in (first, "second"))
     assert torch.equal(old(env.get_observations()), new(env.get_observations()))
     assert "share_weights" in cli_error(capsys, "train", f"resume={first.dir}", "algo.share_weights=false")
+
+
+def test_fine_tuning_cannot_reorder_the_central_critics_groups(capsys):
+    run = train("mappo", False, {"critic_groups": ["front", "rear"]}, iterations=0)
+    words = f"init_from={run.dir}", "backend=cpu", "env.num_envs=4", "algo.critic_groups=[rear,front]"
+    assert "critic_groups=['front', 'rear'], which agents must keep" in cli_error(capsys, "train", *words)
 
 
 def test_a_run_is_refused_once_the_agents_columns_have_moved(monkeypatch):

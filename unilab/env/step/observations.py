@@ -117,8 +117,9 @@ class Observations:
             raise TaskError("observe", f"observe() must return groups of named terms, such as {example}.")
         if "policy" not in groups and not agents:
             raise TaskError("observe", f'observe() returned the groups {list(groups)}. One of them must be "policy".')
-        if "policy" not in groups:  # a single number is then for every agent
-            self._history = dict.fromkeys(agents, self._history.pop("policy", 1)) | self._history
+        if agents:  # a single number is for every agent too
+            frames = self._history.get("policy", 1) if "policy" in groups else self._history.pop("policy", 1)
+            self._history = dict.fromkeys(agents, frames) | self._history
         for group in self._history.keys() - groups.keys():
             raise ConfigError(f"obs_history names the group {group!r}, which the task lacks. {suggest(group, groups)}")
         for group, terms in groups.items():

@@ -42,8 +42,8 @@ class Rewards:
             named = {f"reward/{name}": row for name, row in zip(terms, weighted.unbind(), strict=True)}
             return weighted.sum(dim=0).nan_to_num_(), named
         named, total = {}, weighted.new_zeros(len(diverged), len(self._agents))
-        for name, part in zip(terms, weighted.split(self._row_counts), strict=True):
-            named |= self.log_figures(f"reward/{name}", part.T if len(part) > 1 else part[0])
+        for (name, term), part in zip(terms.items(), weighted.split(self._row_counts), strict=True):
+            named |= self.log_figures(f"reward/{name}", part.T if term.ndim == 2 else part[0])
             total += part.T
         return total.nan_to_num_(), named
 

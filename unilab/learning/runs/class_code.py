@@ -3,8 +3,10 @@
 import ast
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 FROM_A_SCRIPT = b"# The parts of a script that one class needs.\n"
@@ -23,9 +25,15 @@ def name_and_code(cls: type) -> tuple[str, bytes | None] | None:
             return f"{cls.__module__}:{name}", None
         with contextlib.suppress(OSError, SyntaxError):
             code = vars(module).get("__source__") or Path(file).read_bytes()
-            if code := _parts_for(name, code, vars(module)) if module.__name__ == "__main__" else code:
+            if code := _parts_for(name, code, vars(module)) if _is_a_script(module) else code:
                 return f"{Path(file).resolve()}:{name}", code
     return None
+
+
+def _is_a_script(module: ModuleType) -> bool:
+    """A module that trains while it is being imported counts as one."""
+    callers = [frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"]
+    return module.__name__ == "__main__" or any(frame.f_globals is vars(module) for frame in callers)
 
 
 def _parts_for(class_name: str, script: bytes, live: dict[str, object]) -> bytes | None:

@@ -52,7 +52,7 @@ class SplitRunner(Runner):
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
         state = super().observe(sim)["policy"]
         if self.full_state:
-            return dict.fromkeys([*self._views, "critic"], state)
+            return {group: dict(state) for group in [*self._views, "critic"]}
         joined = torch.cat([getattr(sim, field).flatten(1) for field in self._fields], dim=1)
         seen = joined.index_select(1, self._sources).clamp_(self._lower_limits, self._limits)
         terms = iter(seen.split([len(term) for view in self._views.values() for term in view.values()], dim=1))
