@@ -28,7 +28,9 @@ def time_to_walk(args: argparse.Namespace, seed: int, run: Path) -> dict[str, fl
     words = ["task=go1", f"backend={args.backend}", f"env.seed={seed}", f"max_seconds={args.max_seconds}"]
     words += ["checkpoint_interval=10", "keep_checkpoints=1000"]
     words += [f"iterations={args.iterations}"] if args.iterations else []
-    words += ["env.device=cpu", "env.num_envs=4", "env.max_episode_seconds=0.2", "iterations=1"] * args.rehearse
+    words += (
+        ["env.device=cpu", "env.num_envs=4", "env.max_episode_seconds=0.2", "iterations=1"] if args.rehearse else []
+    )
     episodes, device = (4, "cpu") if args.rehearse else (200, None)
     began = time.time()
     subprocess.run([sys.executable, "-m", "unilab", "train", f"run_dir={run}", *words], check=True)

@@ -3,7 +3,7 @@
 python benchmarks/zoo.py [ROBOT ...] [--keep DIR]
 
 A robot is a name from the table, or any value of task.robot. With --keep, the runs stay in DIR, where a second call
-finds them and carries on. Every score is taken with all of the robot's colliders on.
+finds them and continues. Every score is taken with all of the robot's colliders on.
 """
 
 import argparse

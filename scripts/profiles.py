@@ -31,7 +31,7 @@ def lock(upgrade: bool) -> None:
     """Lock `cuda`, then start `rocm` from that lock, so that what they share has the same versions."""
     for profile, (_, lock_name, _) in PROFILES.items():
         with _scratch_project(profile, lock_name="uv.lock") as folder:
-            _uv("lock", *["--upgrade"] * (upgrade and profile == "cuda"), cwd=folder)
+            _uv("lock", *(["--upgrade"] if upgrade and profile == "cuda" else []), cwd=folder)
             (ROOT / lock_name).write_text(without_hosts((folder / "uv.lock").read_text("utf-8")), "utf-8")
 
 

@@ -304,10 +304,10 @@ def cli_error(capsys, *args):
 
 
 def require_gl():
-    from unilab.viewing.video import Painter
+    from unilab.viewing.video import VideoWriter
 
     try:
-        return Painter(96, 64)
+        return VideoWriter(96, 64)
     except unilab.ConfigError as error:
         pytest.skip(str(error))
 

@@ -26,7 +26,7 @@ class TaskError(ConfigError):
 
 
 class PhysicsWarning(RuntimeWarning):
-    """An episode diverged or lost contacts, and the env carries on."""
+    """An episode diverged or lost contacts, and the env continues."""
 
 
 class CapacityError(UnilabError, RuntimeError):
@@ -99,3 +99,12 @@ def suggest(name: object, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(str(name), known, n=1):
         return f"Did you mean {close[0]!r}?"
     return f"Choose from: {', '.join(known)}." if known else "There are none."
+
+
+def one_line(error: object) -> str:
+    """A library's message, for use inside one of ours."""
+    return " ".join(str(error).split())
+
+
+def missing_extra(what: str, extra: str, package: str) -> str:
+    return f"{what} needs an extra. Run `pip install {package}` or, in a clone, `uv sync --extra {extra}`."

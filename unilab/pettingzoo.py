@@ -10,14 +10,10 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from unilab.env.torch_env import TorchEnv, stepper_of
-from unilab.errors import ConfigError
+from unilab.errors import ConfigError, missing_extra
 
 if not find_spec("pettingzoo"):
-    raise ModuleNotFoundError(
-        "unilab.pettingzoo needs an extra. In the clone, run `uv sync --extra pettingzoo` or "
-        '`pip install ".[pettingzoo]"`.',
-        name="pettingzoo",
-    )
+    raise ModuleNotFoundError(missing_extra("unilab.pettingzoo", "pettingzoo", "pettingzoo"), name="pettingzoo")
 
 import pettingzoo
 

@@ -52,7 +52,9 @@ class VecEnv(rsl_rl.env.VecEnv):
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
         if write_count(self._lengths) != self._own_writes:
-            self._stepper.segments.head_start.copy_(self._lengths.to(self.env.sim.device) - self.env.sim.episode_step)
+            self._stepper.segments.time_limit_offset.copy_(
+                self._lengths.to(self.env.sim.device) - self.env.sim.episode_step
+            )
         obs, reward, terminated, truncated, info = self.env.step(actions)
         self._count_steps()
         log = {f"metric/{name}": value.float().mean() for name, value in info["metrics"].items()}
@@ -64,7 +66,7 @@ class VecEnv(rsl_rl.env.VecEnv):
 
     def _count_steps(self) -> None:
         self._own_writes = write_count(
-            self._lengths.copy_(self.env.sim.episode_step + self._stepper.segments.head_start)
+            self._lengths.copy_(self.env.sim.episode_step + self._stepper.segments.time_limit_offset)
         )
 
     def _batch(self, obs: dict[str, Tensor]) -> TensorDict:

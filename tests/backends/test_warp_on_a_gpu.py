@@ -14,7 +14,7 @@ from mujoco_warp._src import solver  # noqa: E402
 
 from benchmarks.cuda_branches import as_on_a_gpu, launches_of_a_step  # noqa: E402
 from unilab.backends.mjwarp.backend import MjwarpBackend  # noqa: E402
-from unilab.backends.mjwarp.limits import bytes_per_world, default_room, room_for, speed_notes  # noqa: E402
+from unilab.backends.mjwarp.limits import bytes_per_world, default_buffer_sizes, speed_notes, worst_case_buffer_sizes  # noqa: E402
 
 
 def model_of(task, **options):
@@ -33,7 +33,7 @@ def is_on_the_fast_path(model, **options):
 def test_default_room_stays_within_the_on_chip_solvers_limit(task, options):
     model = model_of(task, **options)
     assert is_on_the_fast_path(model) and speed_notes(model, None, False) == []
-    assert not is_on_the_fast_path(model, mjwarp_njmax=room_for(model)[1])
+    assert not is_on_the_fast_path(model, mjwarp_njmax=worst_case_buffer_sizes(model)[1])
 
 
 def test_a_scene_that_needs_more_rows_gets_them_and_a_note():
@@ -41,7 +41,7 @@ def test_a_scene_that_needs_more_rows_gets_them_and_a_note():
     bodies = "".join(box.format(0.099 * i) for i in range(7))
     floor = '<geom type="plane" size="0 0 1"/>'
     model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{floor}{bodies}</worldbody></mujoco>")
-    assert default_room(model, mjw.put_model(model)) == room_for(model)
+    assert default_buffer_sizes(model, mjw.put_model(model)) == worst_case_buffer_sizes(model)
     assert not is_on_the_fast_path(model)
     assert "env.mjwarp_njmax=" in speed_notes(model, None, False)[0]
 
@@ -78,7 +78,7 @@ def test_check_and_bench_give_the_limit_that_brings_the_fast_solver_back(capsys)
 def test_the_memory_estimate_covers_convex_collisions_scratch():
     model, worlds = model_of("go1_rough"), 16
     m = mjw.put_model(model)
-    room = dict(zip(("nconmax", "njmax"), default_room(model, m), strict=True))
+    room = dict(zip(("nconmax", "njmax"), default_buffer_sizes(model, m), strict=True))
     with as_on_a_gpu(worlds) as seen:
         mjw.step(m, mjw.make_data(model, worlds, **room))
     assert 1 <= bytes_per_world(model, m, room, worlds) * worlds / seen.allocated_bytes < 1.5

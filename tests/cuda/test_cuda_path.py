@@ -10,7 +10,7 @@ import unilab
 from support import assert_same_training, checkpoint, cli, cli_error, menagerie, presets, random_actions
 from unilab.cli.arguments import read_settings
 from unilab.cuda.pretend import PretendGpu
-from unilab.diagnostics.check.gpu_stand_in import GpuStandIn
+from unilab.diagnostics.check.pretend_backend import PretendGpuBackend
 
 pytest.importorskip("mujoco_warp")
 pytestmark = pytest.mark.filterwarnings("error:Cannot replay")
@@ -100,7 +100,7 @@ def test_every_shipped_task_steps_from_graphs_with_no_wait(name, engine):
         menagerie(robot)
     with PretendGpu(warp=engine == "mjwarp") as gpu, pytest.MonkeyPatch.context() as patch:
         if engine == "stand-in":
-            patch.setitem(unilab.backends.registry._registered, "stand-in", functools.partial(GpuStandIn, gpu))
+            patch.setitem(unilab.backends.registry._registered, "stand-in", functools.partial(PretendGpuBackend, gpu))
         env = unilab.make(name, num_envs=3, backend=engine, device="cuda", graphs="on", max_episode_seconds=0.06)
         actions = random_actions(env, 8)
         gpu.clear_counts()

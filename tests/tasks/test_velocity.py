@@ -9,6 +9,7 @@ import torch
 import unilab
 from support import ROOT, assert_same, cli, constant, host_reads, menagerie, only, random_actions, rollout
 from unilab.tasks.terrain import PERIOD, TILE
+from unilab.tasks.velocity import Velocity
 
 CALM = {"push_speed": 0, "noise": 0, "randomize": []}
 ROUGH = {"terrain": {"levels": 2}, "height_scan": True, "push_seconds": 0.1, "command_seconds": 0.1}
@@ -195,3 +196,16 @@ def test_the_default_robot_learns_to_follow_commands(capsys):
     cli(capsys, "train", "task=velocity", "backend=cpu", "iterations=120", "run_dir=run")
     metrics = cli(capsys, "eval", "run", "backend=cpu", "episodes=32")["metrics"]
     assert metrics["tracking_error"] < 0.2  # standing still scores 0.59
+
+
+def test_a_subclass_still_reads_and_assigns_the_released_attribute_names():
+    class Tall(Velocity):
+        def setup(self, sim):
+            super().setup(sim)
+            assert (self.tall, self.stride, self.lift) == (self.height, self.gait_seconds, self.swing_height)
+            assert self.positions.tolist() == list(range(7, 19)) and self.speeds.tolist() == list(range(6, 18))
+            assert self.stand_ctrl[self.servos].equal(self.stand_joints) and len(self.foot_sensors["contact"]) == 4
+            self.tall = 10.0  # so that standing counts as a fall
+
+    env = unilab.make(Tall, num_envs=2, backend="cpu")
+    assert env.step(torch.zeros(2, 12)).terminated.all()

@@ -7,7 +7,7 @@ import torch
 import unilab
 from support import build, host_reads, require_gl, rollout, tiny_run, video_frames
 from unilab.tasks.cartpole import Cartpole
-from unilab.viewing.markers import shapes_of, take_markers
+from unilab.viewing.markers import copy_markers, shapes_of
 from unilab.viewing.video import Clips
 
 CALLS = []
@@ -30,9 +30,9 @@ class Marked(Cartpole):
 
 
 def test_a_video_shows_markers_where_the_task_puts_them():
-    env, painter = build(Marked(), num_envs=1), type(require_gl())(480, 320)
+    env, writer = build(Marked(), num_envs=1), type(require_gl())(480, 320)
     env.sim.write("qpos", 0.0, torch.ones(1, dtype=torch.bool))
-    clips = Clips(env, painter, 0.01)
+    clips = Clips(env, writer, 0.01)
     clips.start(Path("out.mp4"))
     clips.write(Path())
     red, green, blue = np.moveaxis(np.asarray(video_frames(Path("out.mp4"))[0], float), 2, 0)
@@ -52,7 +52,7 @@ def test_training_never_asks_for_them():
 def test_a_training_video_takes_them_with_no_wait(warp_cpu):
     env = unilab.make("velocity", {"height_scan": True}, num_envs=2, **warp_cpu)
     with host_reads() as reads:
-        rows = take_markers(env, 1).shapes
+        rows = copy_markers(env, 1).shapes
     assert reads == [] and len(rows) == 2 + 35
 
 
@@ -64,7 +64,7 @@ def test_velocity_draws_the_command_and_the_true_velocity_in_the_worlds_frame():
         "qpos", torch.tensor([1, 2, 0.3, 0.5**0.5, 0, 0, 0.5**0.5]), everyone := torch.ones(3, dtype=torch.bool), "root"
     )
     env.sim.write("qvel", torch.tensor([-0.5, 0.25, 0, 0, 0, 0]), everyone, "root")
-    shapes = shapes_of(take_markers(env, 2).shapes.numpy())
+    shapes = shapes_of(copy_markers(env, 2).shapes.numpy())
     np.testing.assert_allclose(
         (shapes.end - shapes.start)[:2] / env.task.height**0.5, [[0, 1, 0], [-0.5, 0.25, 0]], atol=1e-5
     )
@@ -88,7 +88,7 @@ def test_a_marker_that_cannot_be_drawn_is_named(marker, message):
             return {"goal": marker}
 
     with pytest.raises(unilab.UnilabError, match=message):
-        take_markers(build(Wrong()), 0)
+        copy_markers(build(Wrong()), 0)
 
 
 def test_a_video_shows_a_ghost_in_the_pose_that_it_is_given():
@@ -105,4 +105,4 @@ def test_a_video_shows_a_ghost_in_the_pose_that_it_is_given():
     columns = np.nonzero((green > red + 40) & (green > blue + 40))[1]
     assert len(columns) > 100 and columns.min() > 240
     with pytest.raises(unilab.UnilabError, match=r"needs as its qpos a tensor of shape \(2, 2\)"):
-        take_markers(build(Haunted(), num_envs=2), 0)
+        copy_markers(build(Haunted(), num_envs=2), 0)

@@ -11,7 +11,7 @@ from serial_backend import SerialBackend
 from support import ROOT, constant, require_gl, video_frames
 from unilab.backends import registry
 from unilab.backends.registry import backend_class
-from unilab.viewing.pose import take_pose
+from unilab.viewing.pose import copy_pose
 
 
 def reddish_column(rgb):
@@ -41,10 +41,10 @@ def test_what_is_shown_is_the_true_state(backend, num_envs, monkeypatch, warp_cp
             assert not has_cameras or side * reddish_column(obs["pixels"][last, :3].permute(1, 2, 0)) > 0.2
             viewer.update()
             assert viewer.data.body("cart").xpos[0] == pytest.approx(side, abs=0.01)
-            poses.append(take_pose(env, last))
+            poses.append(copy_pose(env, last))
     finally:
         viewer.close()
-    require_gl().paint(env.sim.model, poses, 25, path := Path("out.mp4"))
+    require_gl().write(env.sim.model, poses, 25, path := Path("out.mp4"))
     left, right = map(reddish_column, video_frames(path))
     assert left < -0.1 and right > 0.1
 

@@ -48,7 +48,7 @@ def check_backend_name(name: str) -> None:
 
 
 def backend_class(name: str) -> Callable[..., Backend]:
-    """Or whatever other factory was registered."""
+    """The backend's class, or the factory that was registered for it."""
     if name in _BUILT_IN:
         return resolve_name(_BUILT_IN[name])
     return _registered.get(name) or entry_points(group="unilab.backends")[name].load()

@@ -87,7 +87,7 @@ def play(args: argparse.Namespace) -> dict[str, Any]:
             raise ConfigError(f"{key}= is for {'the viewer. Drop' if path else 'a video. Add'} video=FILE.mp4.")
     from unilab.common.mjmodel import object_id
     from unilab.learning.play import Player
-    from unilab.viewing.video import Painter
+    from unilab.viewing.video import VideoWriter
 
     def announce(url: str) -> None:
         print(f"The viewer is at {url}. Press Ctrl-C to end it.", flush=True)
@@ -102,8 +102,10 @@ def play(args: argparse.Namespace) -> dict[str, Any]:
         if path is None:
             with stop_requests("Closing the viewer.", []) as requests:
                 return {"url": player.serve(cfg.host, cfg.port, announce, lambda: bool(requests))}
-        painter = Painter(cfg.width, cfg.height, object_id(env.sim.model, "camera", cfg.camera) if cfg.camera else None)
-        clips = player.record(painter, path, cfg.frames)
+        writer = VideoWriter(
+            cfg.width, cfg.height, object_id(env.sim.model, "camera", cfg.camera) if cfg.camera else None
+        )
+        clips = player.record(writer, path, cfg.frames)
     print(f"Wrote {path}: {clips.frames} frames, {clips.frames / clips.rate:.1f} s.")
     return {"video": str(path), "frames": clips.frames, "frames_per_second": clips.rate}
 

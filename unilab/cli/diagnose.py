@@ -139,18 +139,18 @@ def replay(args: argparse.Namespace) -> dict[str, Any]:
     from unilab.diagnostics.replay import replay as rerun
     from unilab.env.faults.dump import Dump
     from unilab.env.scene import silence_mujoco
-    from unilab.viewing.video import Painter
+    from unilab.viewing.video import VideoWriter
 
     silence_mujoco()
     dump = Dump.open(Path(args.dump).expanduser())
-    painter = Painter() if path else None
+    writer = VideoWriter() if path else None
     result, poses = rerun(dump)
     reports.replay(result)
-    if painter and path:
+    if writer and path:
         if not poses:
             raise ConfigError(f"{args.dump} has no sound state to draw. Drop video=.")
         poses = poses[-50 * _REPLAY_SECONDS * 2 :]
-        painter.paint(dump.model, poses, min(50, max(5, len(poses) / _REPLAY_SECONDS)), path)
+        writer.write(dump.model, poses, min(50, max(5, len(poses) / _REPLAY_SECONDS)), path)
         print(f"Wrote {path}: a frame for each of the last {len(poses)} sound moments.")
     return {"ok": result["first_wrong"] is None, **result, "video": cfg.video}
 

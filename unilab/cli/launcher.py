@@ -29,11 +29,11 @@ from unilab.cli.sweep_job import Job, was_interrupted
 from unilab.common.cores import usable_cores
 from unilab.common.signals import stop_requests
 from unilab.common.subprocesses import module_command
-from unilab.errors import ConfigError, TrainingError
+from unilab.errors import ConfigError, TrainingError, missing_extra, one_line
 
 _STOPPING = "Each run stops after its iteration, with a checkpoint. Press Ctrl-C again to quit now."
 _NO_FILES = ("hydra.output_subdir=null", "hydra/job_logging=none", "hydra/hydra_logging=none", "hydra.sweep.subdir=.")
-_TIME_LIMITS = 20  # that a run may reach on Slurm, and carry on after
+_TIME_LIMITS = 20  # that a run may reach on Slurm, and continue after
 
 
 class Launcher:
@@ -46,8 +46,7 @@ class Launcher:
         for extra in ("joblib", "submitit"):
             is_named = any(word.startswith(f"hydra/launcher={extra}") for word in words)
             if is_named and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.hydra_{extra}_launcher")):
-                install = f'`uv sync --extra {extra}` or `pip install ".[{extra}]"`'
-                raise ConfigError(f"The {extra} launcher needs an extra. In the clone, run {install}.")
+                raise ConfigError(missing_extra(f"The {extra} launcher", extra, f"hydra-{extra}-launcher"))
         with self._hydra():
             self._cfg = hydra.compose(overrides=self._words, return_hydra_config=True).hydra.launcher
         self._kind = self._cfg["_target_"].rpartition(".")[2]
@@ -62,7 +61,7 @@ class Launcher:
                 with hydra.initialize_config_dir(str((self._config_dir or Path(empty)).resolve()), "unilab", "1.3"):
                     yield
             except (HydraException, OmegaConfBaseException) as error:
-                reason = " ".join(str(error).partition("Config search path")[0].split())
+                reason = one_line(error).partition("Config search path")[0].strip()
                 if "To append to your config" in reason:  # Hydra's advice, to add the key, would not help
                     reason = f"{reason.partition('To append')[0]}Name a hydra/launcher=, and use its own keys."
                 raise ConfigError(f"Hydra cannot use {shlex.join(self._words)}: {reason}") from None

@@ -91,7 +91,7 @@ def _conclude(results: list[dict[str, Any]], planned: int, folder: Path | None) 
         )
         print_ranking(scores, folder and folder / "compare.png", {})
     if folder and (len(results) < planned or any(map(was_interrupted, results))):
-        print(f"To carry on, give the same command, with {shlex.quote(f'run_dir={folder}')}")
+        print(f"To resume, give the same command, with {shlex.quote(f'run_dir={folder}')}")
     if failed:
         first = f"{shlex.join(failed[0]['settings'])}: {failed[0]['error']}"
         print(f"error: {len(failed)} of {planned} runs failed. The first was {first}", file=sys.stderr)

@@ -54,7 +54,7 @@ class Job:
 
 
 def require_own_folder(plan: "Plan") -> None:
-    """A sweep carries on only with the runs that it started."""
+    """A sweep continues only with the runs that it started."""
     from unilab.learning.runs.checkpoint import checkpoints_in, open_checkpoint
 
     folder = Path(plan.cfg.run_dir or "").expanduser()
@@ -62,7 +62,7 @@ def require_own_folder(plan: "Plan") -> None:
         return
     if open_checkpoint(folder).run.get("sweep_key") != _digest(plan):
         raise ConfigError(
-            f"{folder} holds a run with other settings or code, and a run never overwrites. To carry on with that "
+            f"{folder} holds a run with other settings or code, and a run never overwrites. To resume that "
             "sweep, give its command unchanged; for a new one, choose another run_dir."
         )
 

@@ -9,7 +9,7 @@ import numpy as np
 from unilab.errors import ConfigError, suggest
 
 BLOW_UPS = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("QPOS", "QVEL", "QACC", "CTRL")]
-"""The warnings that mean divergence. On a huge control the engine would carry on with all of that env's motors off."""
+"""The warnings that mean divergence. On a huge control the engine would continue with all of that env's motors off."""
 
 _SENSOR = mujoco.mjtSensor
 _KINEMATIC_SENSORS = [

@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from unilab.config.validation import Settings, converted
-from unilab.errors import ConfigError, suggest
+from unilab.errors import ConfigError, one_line, suggest
 
 # A wheel holds configs/ inside the package; a checkout, beside it.
 CONFIG_DIR = next(folder for root in Path(__file__).parents[1:3] if (folder := root / "configs").is_dir())
@@ -125,5 +125,4 @@ def _naming_the_file(what: str) -> Iterator[None]:
     try:
         yield
     except (OmegaConfBaseException, yaml.YAMLError, UnicodeError, OSError) as error:
-        reason = " ".join(str(error).split())
-        raise ConfigError(f"Cannot read {what}: {reason}. Check its syntax, and that it is UTF-8.") from None
+        raise ConfigError(f"Cannot read {what}: {one_line(error)}. Check its syntax, and that it is UTF-8.") from None

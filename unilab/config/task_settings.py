@@ -10,7 +10,16 @@ from typing import Any, Self, TypeVar, dataclass_transform
 
 from unilab.common.python_state import copy_containers, python_state
 from unilab.config.env import Count, Moderate, Positive, Randomize
-from unilab.config.validation import Settings, Whole, converted, merged, plain, reject_unknown, type_hint, validated
+from unilab.config.validation import (
+    ReplacingDict,
+    Settings,
+    converted,
+    merged,
+    plain,
+    reject_unknown,
+    type_hint,
+    validated,
+)
 from unilab.errors import ConfigError
 
 
@@ -51,7 +60,7 @@ class TaskSettings:
 
 
 @dataclasses.dataclass
-class _OfEveryTask:
+class _RewardWeights:
     reward_weights: dict[str, Moderate]
 
 
@@ -123,13 +132,15 @@ def _over_defaults(cls: type[TaskSettings], given: Mapping[str, Any]) -> Setting
     changed = [name for name in given if python_state(values[name]) != usual.get(name)]
     replaced = [name for name, value in defaults.items() if declared.count(name) > 1 and value is not None]
     values = defaults | converted(cls, {name: values[name] for name in (*changed, *replaced)}, "task.")
-    converted(_OfEveryTask, {"reward_weights": values["reward_weights"]}, "task.")  # whatever a subclass's hint allows
+    converted(
+        _RewardWeights, {"reward_weights": values["reward_weights"]}, "task."
+    )  # whatever a subclass's hint allows
     return values
 
 
 def create_task(template: type[T] | T, options: Mapping[str, Any], exactly: bool = False) -> T:
     """A new task, from a class or from an object, which stays as it is. With `exactly`, a dict is not merged."""
-    options = {name: Whole(x) if exactly and isinstance(x, dict) else x for name, x in options.items()}
+    options = {name: ReplacingDict(x) if exactly and isinstance(x, dict) else x for name, x in options.items()}
     if not isinstance(template, type):
         task, old = copy_task(template), _as_given(template)
         new = merged(old, options)
@@ -144,7 +155,9 @@ def create_task(template: type[T] | T, options: Mapping[str, Any], exactly: bool
     accepted = inspect.signature(as_dataclass(template).__init__).parameters
     values = {name: x for name, x in _over_defaults(template, options).items() if name in options}
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    passed = {name: Whole(x) if type(x) is dict else x for name, x in values.items() if takes_any or name in accepted}
+    passed = {
+        name: ReplacingDict(x) if type(x) is dict else x for name, x in values.items() if takes_any or name in accepted
+    }
     try:
         task = template(**passed)
     except TypeError as error:

@@ -158,9 +158,9 @@ def algo_cfg(settings: Mapping[str, Any]) -> AlgoCfg:
     for role in roles_of(cfg):
         key = f"{role}_options"
         setattr(cfg, key, plain(getattr(cfg, key), f"algo.{key}"))  # so that it is built as it will be when loaded
-        if own_network(cfg, role) is None:
+        if custom_network(cfg, role) is None:
             builtin_options(cfg, role)
-    if getattr(cfg, "rnn", None) and own_network(cfg, "actor"):
+    if getattr(cfg, "rnn", None) and custom_network(cfg, "actor"):
         raise ConfigError(
             "An actor of your own keeps no memory from step to step, so it cannot be recurrent. Use algo=ppo, or "
             "algo=distill without algo.rnn, and give it past frames with env.obs_history."
@@ -190,7 +190,7 @@ def roles_of(cfg: AlgoCfg) -> tuple[str, ...]:
     return ROLES if isinstance(cfg, _WithCritic) else ROLES[:1]
 
 
-def own_network(cfg: AlgoCfg, role: str) -> Any:
+def custom_network(cfg: AlgoCfg, role: str) -> Any:
     """The class, or the name, of the user's "actor" or "critic". None for a built-in one."""
     return getattr(cfg, role, None)
 

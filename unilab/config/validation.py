@@ -17,7 +17,7 @@ Settings = dict[str, Any]
 _CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
-class Whole(dict[str, Any]):
+class ReplacingDict(dict[str, Any]):
     """A dict that replaces the one before it, as a stored setting does its class's default."""
 
 
@@ -27,7 +27,7 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Settings:
     for key, value in changes.items():
         old = result.pop(key, None)  # so that it comes last, and wins where keys are patterns
         old = vars(old) if dataclasses.is_dataclass(old) else old
-        if isinstance(value, Mapping) and not isinstance(value, Whole):
+        if isinstance(value, Mapping) and not isinstance(value, ReplacingDict):
             if isinstance(old, Mapping):
                 value = merged(old, value)
             elif isinstance(old, list) and value and value.keys() <= set(map(str, range(len(old)))):  # hidden_dims.0=4

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from unilab.backends.registry import backend_names
 from unilab.common.subprocesses import ChildError, run_module
-from unilab.errors import ConfigError
+from unilab.errors import ConfigError, one_line
 from unilab.viewing.gl import choose_gl
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def _driver(builds: dict[str, dict[str, Any]], backend: str) -> Finding:
     except FileNotFoundError:
         return Finding("driver", "note", "there is no NVIDIA driver: nvidia-smi was not found")
     except (OSError, ValueError, subprocess.SubprocessError) as error:
-        said = " ".join(str(getattr(error, "stdout", None) or error).split())
+        said = one_line(getattr(error, "stdout", None) or error)
         return Finding("driver", severity, f"nvidia-smi fails: {said}", "After a driver update: sudo reboot")
     cuda = {name: build["cuda"] for name, build in builds.items() if build.get("cuda")}
     oldest = {name: _OLDEST_DRIVER.get(built.partition(".")[0], 0) for name, built in cuda.items()}
@@ -132,10 +132,12 @@ def _backends(names: list[str], asked: str) -> list[Finding]:
         return [Finding("auto", "fault", f"cannot choose a backend: {error}", _CUDA_PROFILE)]
     findings = [Finding("auto", "ok", "picks {backend} on {device}, because {reason}".format(**auto))]
     for name in names:
-        log.info("Stepping %s.%s", name, " The first time, it compiles for a minute or two." * (name == "mjwarp"))
+        log.info(
+            "Stepping %s.%s", name, " The first time, it compiles for a minute or two." if name == "mjwarp" else ""
+        )
         without_gpu = name == "mjwarp" and "mjwarp" not in (auto["backend"], asked)
         try:
-            device = _probe("step", name, *["cpu"] * without_gpu)["device"]
+            device = _probe("step", name, *(["cpu"] if without_gpu else []))["device"]
             findings.append(Finding(name, "ok", f"steps on {device}"))
         except ChildError as error:
             other = "mujoco" if name == "cpu" else "cpu"

@@ -15,9 +15,9 @@ from unilab.backends.registry import choose_backend, create_backend
 from unilab.config.env import EnvCfg, env_backend_kwargs
 from unilab.config.task_settings import copy_task
 from unilab.cuda.graphs import Graphs, Runner, run_eagerly
+from unilab.env.attribute_state import AttributeState
 from unilab.env.faults.monitor import Monitor
 from unilab.env.faults.recorder import Recorder
-from unilab.env.loose_state import LooseState
 from unilab.env.randomization.randomizer import Randomizer
 from unilab.env.saved_state import restore, snapshot
 from unilab.env.scene import build_scene, silence_mujoco
@@ -26,7 +26,7 @@ from unilab.env.step.segments import Segments
 from unilab.env.step.stale_reads import ENGINES_RESET
 from unilab.env.step.stepper import Stepper
 from unilab.env.task import Task
-from unilab.env.task_attributes import AttributeWatch, undone_afterwards
+from unilab.env.task_attributes import AttributeWatch, attributes_restored
 from unilab.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -73,14 +73,14 @@ def build_stepper(
 
     # One dry run shows every term, shape and random draw, and so every mistake in them. Off the host, a second lets the
     # backend capture the work for the fields that the first one declared.
-    with _leaving_no_trace(stepper), context.looking_for_stale_reads():
+    with _undone_afterwards(stepper), context.looking_for_stale_reads():
         _dry_run(stepper, run_eagerly, steps=1 if on_host else 2)
     context.random.freeze()
     context.touches.freeze()
     context.is_built = True
     recorder.follow(segments.ctrl)
     if _wants_graphs(stepper):
-        with _leaving_no_trace(stepper):
+        with _undone_afterwards(stepper):
             graphs.capture(
                 partial(_dry_run, stepper),
                 partial(snapshot, stepper),
@@ -88,7 +88,7 @@ def build_stepper(
                 _segments_that_refresh(context),
             )
     recorder.clear()
-    stepper.loose_state = LooseState(context)
+    stepper.attribute_state = AttributeState(context)
     stepper.reset()
     watch.note()
     _by_task_id[id(task)] = stepper
@@ -116,15 +116,15 @@ def _dry_run(stepper: Stepper, run: Runner, steps: int = 3) -> None:
     stepper.start_episodes(run_eagerly)
     for step in range(steps):
         segments.action.copy_(stepper.sim.uniform(-1.0, 1.0, segments.action.shape))
-        segments.head_start[::2] = segments.max_steps * (step == 1)
+        segments.time_limit_offset[::2] = segments.max_steps * (step == 1)
         stepper.advance(run, dry_run=True)
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(stepper: Stepper) -> Iterator[None]:
+def _undone_afterwards(stepper: Stepper) -> Iterator[None]:
     store = stepper.context.store
     state, known = snapshot(stepper), set(store.tensors)
-    with undone_afterwards(stepper.context):
+    with attributes_restored(stepper.context):
         yield
     store.rewind(known)
     restore(stepper, state)

@@ -11,6 +11,8 @@ from unilab.errors import ConfigError, suggest
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """The names, places and shapes of an env's observations and actions: `env.layout`."""
+
     observations: Mapping[str, Mapping[str, slice]]
     """By group and term, the term's columns in one frame, or its channels in an image."""
     history: Mapping[str, int]

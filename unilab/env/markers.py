@@ -14,6 +14,8 @@ Color = tuple[float, float, float]
 
 @dataclasses.dataclass(frozen=True)
 class Sphere:
+    """A ball, such as a goal, for `draw_markers`."""
+
     position: Tensor
     """(num_envs, 3), or (num_envs, n, 3) for several."""
     radius: float = 0.02
@@ -22,6 +24,8 @@ class Sphere:
 
 @dataclasses.dataclass(frozen=True)
 class Arrow:
+    """A vector, such as a velocity, for `draw_markers`."""
+
     position: Tensor
     """Of its tail: (num_envs, 3), or (num_envs, n, 3) for several."""
     vector: Tensor

@@ -7,7 +7,8 @@ from typing import NotRequired, TypedDict
 import torch
 from torch import Tensor
 
-from unilab.env.loose_state import Stored, curriculum_of
+from unilab.common.tensor_dicts import without_prefix
+from unilab.env.attribute_state import Stored, curriculum_of
 from unilab.env.step.stepper import Stepper
 from unilab.errors import ConfigError
 
@@ -38,9 +39,9 @@ def snapshot(stepper: Stepper) -> dict[str, Tensor]:
 
 def restore(stepper: Stepper, tensors: dict[str, Tensor]) -> None:
     backend, random = stepper.backend, stepper.context.random
-    backend.load_state_dict({key: x.to(backend.device) for key, x in under("backend/", tensors).items()})
+    backend.load_state_dict({key: x.to(backend.device) for key, x in without_prefix("backend/", tensors).items()})
     backend.render()
-    stepper.context.store.load(under("buffer/", tensors))
+    stepper.context.store.load(without_prefix("buffer/", tensors))
     random.generator.set_state(tensors["generator"].cpu())
     if "draws" in tensors:
         random.block.copy_(tensors["draws"])
@@ -54,7 +55,7 @@ def save_state(stepper: Stepper) -> EnvState:
         settings=_settings(stepper),
         tensors=tensors,
         reward_weights=weights,
-        task=stepper.loose_state.save(),
+        task=stepper.attribute_state.save(),
     )
 
 
@@ -78,16 +79,16 @@ def load_state(stepper: Stepper, state: EnvState) -> None:
             raise ConfigError(f"This env state does not fit: {key} differs. Use the same task, num_envs and settings.")
     with torch.inference_mode(False), torch.no_grad():
         restore(stepper, saved)
-        stepper.loose_state.load(state.get("task", {}))
+        stepper.attribute_state.load(state.get("task", {}))
         _apply_own_weights(stepper, state)
     stepper.monitor.restart()
 
 
 def load_curriculum(stepper: Stepper, state: EnvState) -> list[str]:
     """Start new episodes at the stage that an env with other settings reached. Returns what was taken over."""
-    changed = stepper.context.store.load_curriculum(under("buffer/", state["tensors"]))
+    changed = stepper.context.store.load_curriculum(without_prefix("buffer/", state["tensors"]))
     counters = curriculum_of(state.get("task", {}))
-    stepper.loose_state.load(stepper.loose_state.save() | counters)
+    stepper.attribute_state.load(stepper.attribute_state.save() | counters)
     _apply_own_weights(stepper, state)
     stepper.reset()
     return [*changed, *counters]
@@ -109,7 +110,3 @@ def _settings(stepper: Stepper) -> dict[str, object]:
     cfg, engine = stepper.cfg, type(stepper.backend).__name__
     randomized = sorted({setting.field for setting in cfg.randomize or ()})
     return {"engine": engine, "sim_dt": cfg.sim_dt, "decimation": cfg.decimation, "randomize": randomized}
-
-
-def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}

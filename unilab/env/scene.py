@@ -1,4 +1,4 @@
-"""From a task and an `EnvCfg` to a compiled model and its settings, and from there to bytes and back."""
+"""From a task and an `EnvCfg` to a compiled model and its settings."""
 
 import contextlib
 import dataclasses
@@ -17,9 +17,10 @@ import numpy as np
 from unilab.config.env import FROM_TASK, EnvCfg
 from unilab.config.inferred import inferring
 from unilab.config.validation import validated
+from unilab.env.model_files import model_bytes
 from unilab.env.randomization.randomizer import prepare_spec
 from unilab.env.task import Task
-from unilab.errors import ConfigError, UnilabError
+from unilab.errors import ConfigError, UnilabError, one_line
 
 log = logging.getLogger(__name__)
 
@@ -61,29 +62,15 @@ class Scene:
             return files
 
 
-def model_bytes(model: mujoco.MjModel) -> bytes:
-    compiled = np.empty(mujoco.mj_sizeModel(model), np.uint8)
-    mujoco.mj_saveModel(model, buffer=compiled)
-    return compiled.tobytes()
-
-
-def load_model(read: Callable[[str], bytes], saved_by: str) -> mujoco.MjModel:
-    """From a scene's `files`. Only the version of MuJoCo that they were `saved_by` can read the compiled one."""
-    if saved_by == mujoco.__version__:
-        return mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": gzip.decompress(read("model.mjb.gz"))})
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder, "model.mjz")).write_bytes(read("model.mjz"))
-        return mujoco.MjSpec.from_file(str(path)).compile()
-
-
 def compile_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
     try:
         with warnings.catch_warnings():  # of `add_robot` with no prefix, whose scenes are tested to save correctly
             warnings.filterwarnings("ignore", "Attaching a spec with an empty prefix")
             return spec.compile()
     except ValueError as error:
-        reason = " ".join(str(error).split())
-        raise ConfigError(f"Cannot compile the model {spec.modelname!r}: {reason}. Check its MJCF or URDF.") from None
+        raise ConfigError(
+            f"Cannot compile the model {spec.modelname!r}: {one_line(error)}. Check its MJCF or URDF."
+        ) from None
 
 
 @contextlib.contextmanager
@@ -123,8 +110,9 @@ def _build(task: Task, cfg: EnvCfg) -> Scene:
     except UnicodeError as error:
         raise ConfigError(f"The model of {type(task).__name__} is not UTF-8 ({error}). Save its MJCF so.") from error
     except (ValueError, OSError) as error:  # MuJoCo's parser raises ValueError
-        reason = " ".join(str(error).split())
-        raise ConfigError(f"Cannot load the model of {type(task).__name__}: {reason}. Check its MJCF file.") from error
+        raise ConfigError(
+            f"Cannot load the model of {type(task).__name__}: {one_line(error)}. Check its MJCF file."
+        ) from error
 
 
 def _with_task_values(cfg: EnvCfg, task: Task) -> EnvCfg:

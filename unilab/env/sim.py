@@ -31,6 +31,8 @@ MAX_IMAGE_SIDE = 4096
 
 
 class Joint(NamedTuple):
+    """What `sim.joint` returns."""
+
     qpos: Tensor
     """(num_envs, 1); 4 wide for a ball joint and 7 for a free one."""
     qvel: Tensor
@@ -38,6 +40,8 @@ class Joint(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """What `sim.body` and `sim.site` return."""
+
     xpos: Tensor
     """(num_envs, 3), in metres, in the world's frame."""
     xquat: Tensor
@@ -45,12 +49,16 @@ class Frame(NamedTuple):
 
 
 class Actuator(NamedTuple):
+    """What `sim.actuator` returns."""
+
     ctrl: Tensor
     force: Tensor
     """In the last substep."""
 
 
 class Camera(NamedTuple):
+    """What `sim.camera` returns."""
+
     rgb: Tensor
     """(num_envs, 3, height, width), in [0, 1]; the first row is the top one."""
     depth: Tensor
@@ -71,8 +79,8 @@ def _looked_up_once(method: Callable[["Sim", str], T]) -> Callable[["Sim", str],
 class Sim:
     """The state of all envs, as float32 tensors of shape (num_envs, ...).
 
-    `sim.qpos`, `sim.xpos` and the other names in `FIELDS` are MuJoCo's `MjData` fields. Reading one, in `setup` or in
-    any other method, is what declares it: the backend computes only those.
+    `sim.qpos`, `sim.qvel`, `sim.xpos` and so on are MuJoCo's `MjData` fields, which docs/tasks.md lists. The backend
+    computes only those that the task reads.
 
     What is handed out for reading is a live view of memory that the simulator owns. The next step overwrites it:
     clone to keep, and never change it in place. To change the state, use `write`.
@@ -81,7 +89,7 @@ class Sim:
         action: The latest action, before any delay; zero after a reset.
         last_action: The one before it.
         episode_step: int64 (num_envs,), the steps that physics has finished in this episode.
-        total_steps: int64 (), the steps that physics has finished so far. A loaded run carries on from its count.
+        total_steps: int64 (), the steps that physics has finished so far. A loaded run continues from its count.
         dt: Seconds per action.
     """
 
@@ -137,21 +145,25 @@ class Sim:
 
     @_looked_up_once
     def joint(self, name: str) -> Joint:
+        """A joint's position and velocity."""
         positions, velocities = self._joint_columns(name)
         return Joint(self.qpos[:, positions], self.qvel[:, velocities])
 
     @_looked_up_once
     def body(self, name: str) -> Frame:
+        """A body's pose in the world."""
         body = object_id(self.model, "body", name)
         return Frame(self.xpos[:, body], self.xquat[:, body])
 
     @_looked_up_once
     def site(self, name: str) -> Frame:
+        """A site's pose in the world."""
         site = object_id(self.model, "site", name)
         return Frame(self.site_xpos[:, site], self.site_xquat[:, site])
 
     @_looked_up_once
     def actuator(self, name: str) -> Actuator:
+        """An actuator's control and force."""
         model, i = self.model, object_id(self.model, "actuator", name)
         return Actuator(
             self.ctrl.narrow(1, int(model.actuator_ctrladr[i]), int(model.actuator_ctrlnum[i])),
@@ -254,6 +266,7 @@ class Sim:
         return torch.rsub(drawn, low, alpha=low - high)  # the same, in one operation
 
     def normal(self, mean: Tensor | float, std: Tensor | float, shape: Shape) -> Tensor:
+        """Gaussian draws. `shape` is the whole shape, as for `uniform`."""
         centred = self.uniform(-1.0, 1.0, shape).clamp_(min=2**-24 - 1)  # erfinv(-1) is infinite
         return centred.erfinv_() * (math.sqrt(2) * std) + mean
 

@@ -98,7 +98,7 @@ class AttributeWatch:
 
 
 @contextlib.contextmanager
-def undone_afterwards(context: StepContext) -> Iterator[None]:
+def attributes_restored(context: StepContext) -> Iterator[None]:
     """Around a dry run. Tensors that it changes in place join the store, so that they are checkpointed."""
     task, store, before = context.task, context.store, slots(context.task)
     tensors = {name: (write_count(x), x.clone()) for name, (_, _, x) in before.items() if is_own_tensor(x, context)}

@@ -8,25 +8,28 @@ import mujoco
 import torch
 from torch import Tensor
 
+from unilab.common.tensor_dicts import without_prefix
 from unilab.config.env import EnvCfg
 from unilab.config.resolver import env_cfg, resolve_env
 from unilab.env.building import build_stepper
-from unilab.env.saved_state import EnvState, load_state, save_state, under
+from unilab.env.saved_state import EnvState, load_state, save_state
 from unilab.env.sim import describe, require_mask
 from unilab.env.step.stepper import Stepper
-from unilab.env.step.transfers import deliver
+from unilab.env.step.transfers import copy_to
 from unilab.env.task import Task
 from unilab.errors import ConfigError
 
 
 class StepResult(NamedTuple):
+    """What `env.step` returns. It unpacks as in Gymnasium."""
+
     obs: dict[str, Tensor]
     """float32 per group: (num_envs, n), or (num_envs, channels, height, width). After an ending, the next episode's."""
     reward: Tensor
     """(num_envs,), or (num_envs, num_agents) for a task with agents."""
     terminated: Tensor
     truncated: Tensor
-    """The time limit ended the episode, and nothing else did."""
+    """The time limit or one of the task's `truncations` ended the episode, and nothing else did."""
     info: dict[str, Any]
     """`final_obs`, from before any reset; `episode_return` and `episode_length`, where an episode ended and else 0;
     `diverged`; and the task's `metrics`."""
@@ -63,10 +66,10 @@ class TorchEnv:
         self._stepper.step()
         tensors = {f"obs/{group}": value for group, value in segments.observations.latest.items()}
         tensors |= {f"final_obs/{group}": value for group, value in segments.observations.final.items()}
-        flat = deliver(tensors | segments.results, self.device)
+        flat = copy_to(tensors | segments.results, self.device)
         info: dict[str, Any] = {name: flat[name] for name in ("episode_return", "episode_length", "diverged")}
-        info |= {"final_obs": under("final_obs/", flat), "metrics": under("metric/", flat)}
-        return StepResult(under("obs/", flat), flat["reward"], flat["terminated"], flat["truncated"], info)
+        info |= {"final_obs": without_prefix("final_obs/", flat), "metrics": without_prefix("metric/", flat)}
+        return StepResult(without_prefix("obs/", flat), flat["reward"], flat["terminated"], flat["truncated"], info)
 
     def reset(self, seed: int | None = None, mask: Tensor | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Start new episodes in all envs, or where the bool tensor `mask` is set. `seed` restarts the generator."""
@@ -80,7 +83,7 @@ class TorchEnv:
 
     def get_observations(self) -> dict[str, Tensor]:
         """A copy of the latest observations."""
-        return deliver(self._stepper.segments.observations.latest, self.device)
+        return copy_to(self._stepper.segments.observations.latest, self.device)
 
     def check(self) -> None:
         """Wait for the device, and raise the first fault since the last one raised. The env stays usable."""
@@ -106,7 +109,7 @@ class TorchEnv:
         return dict(save_state(self._stepper))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Carry on from a `state_dict` of an env with the same task, engine and settings."""
+        """Continue from a `state_dict` of an env with the same task, engine and settings."""
         load_state(self._stepper, cast(EnvState, state))
 
     def close(self) -> None:

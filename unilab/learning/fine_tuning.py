@@ -3,20 +3,20 @@
 import logging
 from pathlib import Path
 
-from unilab.config.training import FOR_ONE_AGENT, AlgoCfg, algo_cfg, builtin_options, own_network, roles_of
+from unilab.config.training import FOR_ONE_AGENT, AlgoCfg, algo_cfg, builtin_options, custom_network, roles_of
 from unilab.config.validation import Settings, merged, plain
 from unilab.env.layout import Layout, from_plain, to_plain
-from unilab.errors import ConfigError
+from unilab.errors import ConfigError, one_line
+from unilab.learning.action_compatibility import require_same_actions
 from unilab.learning.algos.learner import Learner
 from unilab.learning.networks.models import input_groups, shapes_seen_by
 from unilab.learning.networks.transfer import Inputs
 from unilab.learning.runs.checkpoint import Checkpoint, open_checkpoint
 from unilab.learning.runs.restore import require_same_inputs
-from unilab.learning.same_actions import require_same_actions
 
 log = logging.getLogger(__name__)
 
-_OF_THE_NETWORKS = ("hidden_dims", "cnn_channels", "activation", "normalize_observations")
+_NETWORK_SETTINGS = ("hidden_dims", "cnn_channels", "activation", "normalize_observations")
 
 
 def inherited_settings(origin: Checkpoint, given: Settings) -> tuple[Settings, tuple[str, ...]]:
@@ -38,7 +38,7 @@ def inherited_settings(origin: Checkpoint, given: Settings) -> tuple[Settings, t
     is_the_same = _class_name(wanted.get("critic")) == _class_name(old.get("critic"))
     is_the_same &= plain(wanted.get("critic_options"), "algo.critic_options") == old.get("critic_options")
     roles = ("actor", "critic") if "critic_options" in old and name != "distill" and is_the_same else ("actor",)
-    keys = [*_OF_THE_NETWORKS, *(["rnn", "rnn_size"] if old.get("rnn") else []), *old.keys() & {"share_weights"}]
+    keys = [*_NETWORK_SETTINGS, *(["rnn", "rnn_size"] if old.get("rnn") else []), *old.keys() & {"share_weights"}]
     keys += [key for role in roles for key in (role, f"{role}_options", f"{role}_groups") if old.get(key)]
     shapes, agents = origin.layout["shapes"], list(origin.layout.get("agents", ()))
     seen = {x for role in roles for x in input_groups(role, old["name"], old.get(f"{role}_groups"), shapes, agents)}
@@ -67,7 +67,7 @@ def take_weights(path: Path, roles: tuple[str, ...], learner: Learner, cfg: Algo
         try:
             learner.start_from(role, origin.learner[f"{role}_state_dict"], inputs)
         except RuntimeError as error:
-            cause = " ".join(str(error).split())[:300]
+            cause = one_line(error)[:300]
             raise ConfigError(f"{who} has other layers ({cause}). Drop the settings that change them.") from None
         added = f"; {', '.join(inputs.added)} added, with zero weights" if inputs.added else ""
         notes.append(f"  {role}: matched {', '.join(inputs.matched)}{added}")
@@ -79,7 +79,7 @@ def take_weights(path: Path, roles: tuple[str, ...], learner: Learner, cfg: Algo
 def _inputs(who: str, role: str, old: Layout, old_cfg: AlgoCfg, new: Layout, cfg: AlgoCfg) -> Inputs:
     old_groups, groups = list(shapes_seen_by(role, old, old_cfg)), list(shapes_seen_by(role, new, cfg))
     inputs = Inputs(who, old, old_groups, new, groups)
-    if (cls := own_network(cfg, role)) and (
+    if (cls := custom_network(cfg, role)) and (
         inputs.added or old_groups != groups or any(x[0] != x[2] for x in inputs.moves)
     ):
         problem = (
@@ -94,7 +94,7 @@ def _inputs(who: str, role: str, old: Layout, old_cfg: AlgoCfg, new: Layout, cfg
 
 def _kind(cfg: AlgoCfg, role: str) -> Settings:
     """What must stay for the weights to mean the same. Of the user's own class, only the weights' shapes can tell."""
-    is_own, rnn = bool(own_network(cfg, role)), getattr(cfg, "rnn", None)
+    is_own, rnn = bool(custom_network(cfg, role)), getattr(cfg, "rnn", None)
     kind = {f"algo.{role}": "a class of your own" if is_own else None}
     kind |= {"normalize_observations": cfg.normalize_observations, "rnn": rnn}  # type: ignore[dict-item]
     kind["share_weights"] = getattr(cfg, "share_weights", None)

@@ -19,18 +19,18 @@ from unilab.config.training import (
     TrainCfg,
     algo_cfg,
     check_sizes,
-    own_network,
+    custom_network,
     roles_of,
 )
 from unilab.config.user_files import file_in
-from unilab.config.validation import Settings, Whole, merged, plain
+from unilab.config.validation import ReplacingDict, Settings, merged, plain
 from unilab.errors import ConfigError
 from unilab.learning.fine_tuning import inherited_settings
 from unilab.learning.runs.checkpoint import Checkpoint, open_checkpoint
 from unilab.learning.runs.class_code import FROM_A_SCRIPT
 from unilab.learning.runs.network_code import Networks, NetworkSource, find_network, stored_network, with_classes
 from unilab.learning.runs.saved_settings import SavedTask, with_changes
-from unilab.learning.runs.task_code import made_findable, stand_in_for, stored_task, trained_here
+from unilab.learning.runs.task_code import replacement_task, stored_task, trained_here, with_import_path
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def _plan_new(task: TaskChoice | None, given: Settings, config_dir: str | os.Pat
         stored, config = stored_task(earlier), earlier.config
         task = config["task_name"] if config["task_name"] in Presets(config_dir).names("task") else stored.template
         settings = config["task"] | config.get("inferred", {})
-        layers.append({"task": {key: Whole(x) if isinstance(x, dict) else x for key, x in settings.items()}})
+        layers.append({"task": {key: ReplacingDict(x) if isinstance(x, dict) else x for key, x in settings.items()}})
     if origin:
         inherited, roles = inherited_settings(origin, combined(*layers, given)["algo"])
         layers.append(inherited)
@@ -101,7 +101,7 @@ def _plan_new(task: TaskChoice | None, given: Settings, config_dir: str | os.Pat
     if teacher and (own := stored_network(teacher, "actor")):
         networks["teacher"] = own
     fine_tunes = (origin.path, roles) if origin else None
-    source = stored or made_findable(source)
+    source = stored or with_import_path(source)
     return Plan(cfg, source, networks, fine_tunes=fine_tunes, teacher=teacher.path if teacher else None)
 
 
@@ -111,7 +111,7 @@ def _networks(cfg: AlgoCfg, given: Settings, run: Checkpoint | None, roles: Sequ
     for role in roles_of(cfg):
         if run and role in roles and role not in given:
             networks[role] = stored_network(run, role)
-        elif name := own_network(cfg, role):
+        elif name := custom_network(cfg, role):
             networks[role] = find_network(name, role)
     return {role: source for role, source in networks.items() if source}
 
@@ -128,7 +128,7 @@ def _plan_resume(checkpoint: Checkpoint, task: TaskChoice | None, given: Setting
                 "Drop that setting, or start a new run."
             )
     if given.get("init_from") not in (None, config.get("init_from")):
-        raise ConfigError("resume= carries a run on, and init_from= starts a new one from its weights. Give only one.")
+        raise ConfigError("resume= continues a run, and init_from= starts a new one from its weights. Give only one.")
     if "task_class" in given:
         raise ConfigError("A resume cannot set task_class. To take up an edited file, give task=FILE.py:Class.")
     of_one_command: Settings = {"run_dir": None, "max_seconds": None}
@@ -163,7 +163,7 @@ def _task_to_resume(checkpoint: Checkpoint, task: TaskChoice | None) -> tuple[Ta
             edited = shlex.quote(f"task={config['task_class']}")
             log.warning("%s has been edited, but the run keeps to its copy. To use the edits, add %s", file, edited)
         return stored_task(checkpoint), None
-    source = stand_in_for(checkpoint, task)
+    source = replacement_task(checkpoint, task)
     if code:
         return source, stored_task(checkpoint)
     if checkpoint.run.get("to_load"):  # another class may differ in any way, so it counts as edited

@@ -9,7 +9,7 @@ from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError
 from unilab.learning.policy import Policy, policy_for
 from unilab.learning.runs.checkpoint import checkpoints_in, open_checkpoint
-from unilab.viewing.video import Clips, Painter
+from unilab.viewing.video import Clips, VideoWriter
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +47,9 @@ class Player:
         self.env.reset()
         self._policy.reset()
 
-    def record(self, painter: Painter, path: Path, frames: int | None) -> Clips:
+    def record(self, writer: VideoWriter, path: Path, frames: int | None) -> Clips:
         """A video of env 0, by default as long as an episode may be."""
-        clips = Clips(self.env, painter, min(self.env.cfg.max_episode_seconds or 0, _LONGEST_DEFAULT))
+        clips = Clips(self.env, writer, min(self.env.cfg.max_episode_seconds or 0, _LONGEST_DEFAULT))
         clips.frames = frames or clips.frames
         clips.start(path)
         while clips.recording:

@@ -16,12 +16,12 @@ from unilab.learning.networks.builtin import Memory
 from unilab.learning.networks.models import Actor
 from unilab.learning.runs.checkpoint import Checkpoint, RunPath, open_checkpoint
 from unilab.learning.runs.network_code import stored_algo, stored_network
-from unilab.learning.runs.restore import continue_curriculum, misfit, require_same_inputs, restore_env
+from unilab.learning.runs.restore import continue_curriculum, mismatch_error, require_same_inputs, restore_env
 from unilab.learning.runs.saved_settings import with_changes
-from unilab.learning.runs.task_code import stand_in_for, stored_task
+from unilab.learning.runs.task_code import replacement_task, stored_task
 
 # These describe the machine that trained the run, which may not be this one.
-_OF_THE_MACHINE = ("backend", "device", "graphs", "compile", "num_threads", "dump_dir")
+_MACHINE_SETTINGS = ("backend", "device", "graphs", "compile", "num_threads", "dump_dir")
 
 
 class Policy:
@@ -61,7 +61,7 @@ def load(
 ) -> tuple[TorchEnv, Policy]:
     """The env and the policy of a run, or of one checkpoint. Keywords replace its `EnvCfg` fields.
 
-    The backend is chosen afresh for this machine, and any curriculum carries on from the checkpoint's stage. `task` is
+    The backend is chosen afresh for this machine, and any curriculum continues from the checkpoint's stage. `task` is
     for a run that could not store its task's code. One that did runs it, so load only such runs as you trust.
     """
     env_cfg(cfg)  # before anything slow
@@ -90,13 +90,13 @@ def _actor(checkpoint: Checkpoint, algo: AlgoCfg, env: TorchEnv) -> Actor:
     try:
         return load_actor(env.layout, algo, checkpoint.learner["actor_state_dict"], env.device)
     except (RuntimeError, KeyError) as error:
-        raise misfit(checkpoint, error) from None
+        raise mismatch_error(checkpoint, error) from None
 
 
 def load_env(
     checkpoint: Checkpoint, task_options: Mapping[str, Any] | None, task: TaskChoice | None, cfg: Mapping[str, Any]
 ) -> TorchEnv:
-    source, usual = stored_task(checkpoint) if task is None else stand_in_for(checkpoint, task), env_cfg({})
-    this_machine = {"env": {key: getattr(usual, key) for key in _OF_THE_MACHINE}}
+    source, usual = stored_task(checkpoint) if task is None else replacement_task(checkpoint, task), env_cfg({})
+    this_machine = {"env": {key: getattr(usual, key) for key in _MACHINE_SETTINGS}}
     saved = with_changes(checkpoint, source, this_machine, {"task": task_options or {}, "env": cfg})
     return restore_env(checkpoint, saved, env_cfg(saved.settings["env"]), ["actor"])

@@ -9,10 +9,10 @@ from unilab.config.validation import Settings
 from unilab.env.layout import PlainLayout, from_plain
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError
+from unilab.learning.action_compatibility import require_same_actions
 from unilab.learning.algos.registry import Teacher
 from unilab.learning.runs.checkpoint import open_checkpoint
 from unilab.learning.runs.network_code import NetworkSource, stored_algo
-from unilab.learning.same_actions import require_same_actions
 
 
 class StoredTeacher(TypedDict):

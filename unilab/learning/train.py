@@ -100,7 +100,7 @@ def train(
     gc.collect()  # an env's parts refer to each other, and the next run needs their memory
     if run.stopped_by in signal.Signals.__members__:
         log.warning(
-            "Stopped by %s at iteration %d. To carry on: unilab.train(resume=%r)",
+            "Stopped by %s at iteration %d. To resume training: unilab.train(resume=%r)",
             run.stopped_by,
             run.iteration,
             str(run.dir),

@@ -27,8 +27,8 @@ from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
 from unilab.learning.algos.registry import load_actor, make_learner
-from unilab.learning.best import Evaluator
 from unilab.learning.fine_tuning import take_weights
+from unilab.learning.periodic_eval import Evaluator
 from unilab.learning.plan import Plan
 from unilab.learning.policy import Policy
 from unilab.learning.ranks import Ranks
@@ -38,11 +38,11 @@ from unilab.learning.runs.folder import RunFolder, require_unused
 from unilab.learning.runs.logs import Logs, require_wandb
 from unilab.learning.runs.migrations import history_from_events
 from unilab.learning.teacher import as_teacher, read_teacher
-from unilab.viewing.video import Clips, Painter
+from unilab.viewing.video import Clips, VideoWriter
 
 log = logging.getLogger(__name__)
 
-_USUAL_ITERATIONS = 300
+_DEFAULT_ITERATIONS = 300
 _PACKAGES = ("torch", "numpy", "mujoco-warp", "warp-lang", "rsl-rl-lib")
 
 
@@ -64,7 +64,7 @@ class Trainer:
                 require_unused(cfg.run_dir)
             if cfg.wandb:
                 require_wandb()
-            self._painter = Painter() if cfg.video_interval and leads else None
+            self._video_writer = VideoWriter() if cfg.video_interval and leads else None
             self._build(parent)
         if parent is None and ranks.size > 1:
             self.learner.share_weights()
@@ -86,8 +86,8 @@ class Trainer:
             if self._folder:
                 logs = Logs(self._folder, self.history, self.env_steps, self._config, self._run_id)
                 self._logs = stack.enter_context(contextlib.closing(logs))
-            if self._painter:
-                self._clips = Clips(self.env, self._painter, cfg.video_seconds)
+            if self._video_writer:
+                self._clips = Clips(self.env, self._video_writer, cfg.video_seconds)
                 self.learner.on_step = self._clips.after_step
         envs = f"{self.env.num_envs} envs" + (f" on each of {ranks.size} ranks," if ranks.size > 1 else "")
         where = f"{self.env.cfg.backend} ({self.env.device}), in {self.run_dir}"
@@ -97,7 +97,7 @@ class Trainer:
                 log.warning("To load %s in another process, note that %s", self.run_dir, source.to_load)
 
     def _open_parent(self, path: Path, branches: bool) -> Checkpoint:
-        """Read what is resumed, and decide whether to carry on in its folder."""
+        """Read what is resumed, and decide whether to continue in its folder."""
         cfg, parent, folder = self.cfg, open_checkpoint(path), path.parent
         self.iteration, self.env_steps = parent.iteration, parent.env_steps
         self.history = parent.history or history_from_events(folder, parent.iteration, parent.env_steps)
@@ -107,7 +107,7 @@ class Trainer:
         def is_latest() -> bool:
             return [path] == list(checkpoints_in(folder).values())[-1:]
 
-        # Carrying on in place would otherwise overwrite later checkpoints, or leave a copy of another model there.
+        # Continuing in place would otherwise overwrite later checkpoints, or leave a copy of another model there.
         was_named = Path(str(cfg.resume)).expanduser() != path
         is_at_home = was_named or (id_of_run(folder) == parent.run["id"] and is_latest())
         if self.ranks.rank == 0 and is_at_home and not (cfg.run_dir or branches):
@@ -127,7 +127,7 @@ class Trainer:
         env = self._stack.enter_context(self.env)
         env.task.before_training(env.sim)
         if cfg.iterations is None:
-            cfg.iterations = max(self.iteration, getattr(env.task, "training_iterations", _USUAL_ITERATIONS))
+            cfg.iterations = max(self.iteration, getattr(env.task, "training_iterations", _DEFAULT_ITERATIONS))
         inferred = inferred_settings(env.task) | (saved.inferred if saved else {})
         algo = self._plan.algo_settings
         resolved = {
@@ -196,7 +196,7 @@ class Trainer:
                 if not self._evaluator:
                     evaluator = Evaluator(checkpoint, self._plan, self.env, self._folder)
                     self._evaluator = self._stack.enter_context(contextlib.closing(evaluator))
-                scalars = self._evaluator.judge(checkpoint)
+                scalars = self._evaluator.evaluate(checkpoint)
         self.history[-1] |= self.ranks.share(scalars)[0]
 
     def _env_scalars(self, own_stats: dict[str, float]) -> dict[str, float]:

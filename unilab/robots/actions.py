@@ -154,7 +154,8 @@ class EndEffectorAction(_Part):
         self._ik = InverseKinematics(robot, end_effector, joints)
         super().__init__(self._ik.joints, "position", 1.0)
         self._keep_targets()
-        speeds = [_positive(speed, "speed")] * 3 + [_positive(turn_speed, "turn_speed")] * 3 * (orientation == "driven")
+        speeds = [_positive(speed, "speed")] * 3 + [_positive(turn_speed, "turn_speed")] * 3
+        speeds = speeds if orientation == "driven" else speeds[:3]
         self.size, self._speeds, self._holds = len(speeds), self._sim.tensor(speeds), orientation == "held"
 
     def toward(self, position: Tensor, quat: Tensor | None = None) -> Tensor:

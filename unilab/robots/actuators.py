@@ -122,7 +122,7 @@ def warn_if_unlimited(model: mujoco.MjModel, groups: Mapping[str, list[int]], mo
     given = per_joint(motors.max_torque if motors else None, dict.fromkeys(groups, 0.0), "motors.max_torque")
     mains = {joint: main_actuator(model, ids) for joint, ids in groups.items() if not given[joint]}
     if free := [joint for joint, x in mains.items() if not is_servo(model, x) and np.isinf(strength(model, x))]:
-        more = f" and {len(free) - 1} more" * (len(free) > 1)
+        more = f" and {len(free) - 1} more" if len(free) > 1 else ""
         message = f"The model gives no torque limit for {free[0]}{more}. For a real robot, set motors.max_torque."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 

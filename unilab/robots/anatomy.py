@@ -181,11 +181,16 @@ def looped_joints(model: mujoco.MjModel) -> set[int]:
     return set[int]().union(*_loops(model))
 
 
-def _loops(model: mujoco.MjModel) -> Iterator[set[int]]:
+def connected_bodies(model: mujoco.MjModel) -> Iterator[tuple[int, np.ndarray]]:
+    """Each active <connect> or <weld>, with its two bodies."""
     ties = np.isin(model.eq_type, [int(mujoco.mjtEq.mjEQ_CONNECT), int(mujoco.mjtEq.mjEQ_WELD)]) & model.eq_active0
-    for tie in np.flatnonzero(ties):
+    for tie in np.flatnonzero(ties).tolist():
         ends = np.array([model.eq_obj1id[tie], model.eq_obj2id[tie]])
-        one, other = model.site_bodyid[ends] if model.eq_objtype[tie] == mujoco.mjtObj.mjOBJ_SITE else ends
+        yield tie, model.site_bodyid[ends] if model.eq_objtype[tie] == mujoco.mjtObj.mjOBJ_SITE else ends
+
+
+def _loops(model: mujoco.MjModel) -> Iterator[set[int]]:
+    for _, (one, other) in connected_bodies(model):
         bodies = set(lineage(model, int(one))) ^ set(lineage(model, int(other)))
         yield set(np.flatnonzero(np.isin(model.jnt_bodyid, list(bodies))).tolist())
 

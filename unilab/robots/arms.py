@@ -95,4 +95,4 @@ def gains(model: mujoco.MjModel, data: mujoco.MjData, group: list[int]) -> tuple
         arm, sag = float(np.linalg.norm(data.subtree_com[body] - data.xanchor[joint])), 0.03  # rad
     load = model.body_subtreemass[body] * 9.81 * arm + 2 * model.dof_frictionloss[model.jnt_dofadr[joint]]
     kp = min(max(load / sag, 30**2 * inertia), actuators.strength(model, actuator) / sag)
-    return float(f"{kp:.3g}"), float(f"{max(2 * np.sqrt(kp * inertia), 0.02 * kp):.3g}")
+    return actuators.rounded(kp), actuators.rounded(max(2 * np.sqrt(kp * inertia), 0.02 * kp))

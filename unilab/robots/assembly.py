@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from unilab.config.validation import validated
-from unilab.errors import ConfigError, suggest
+from unilab.errors import ConfigError, one_line, suggest
 from unilab.robots import actuators, anatomy, arms, editing, records, stance
 from unilab.robots.actuators import Control, Damping, Stiffness
 from unilab.robots.drives import drives, mimics
@@ -230,7 +230,6 @@ def _attach(scene: mujoco.MjSpec, spec: mujoco.MjSpec, options: _Options) -> Non
     try:
         scene.attach(spec, prefix=options.prefix, frame=scene.worldbody.add_frame(pos=options.pos, quat=options.quat))
     except ValueError as error:
-        reason = " ".join(str(error).split())
         raise ConfigError(
-            f"Cannot add {spec.modelname!r} to the scene: {reason}. Give it a prefix, as in 'arm/'."
+            f"Cannot add {spec.modelname!r} to the scene: {one_line(error)}. Give it a prefix, as in 'arm/'."
         ) from None

@@ -16,7 +16,8 @@ def compile_with_names(spec: mujoco.MjSpec) -> mujoco.MjModel:
     for kind, elements in {"body": spec.bodies, "joint": spec.joints, "geom": spec.geoms}.items():
         taken = {element.name for element in elements}
         for index, element in enumerate(elements):
-            element.name = element.name or f"{'unnamed_' * (f'{kind}{index}' in taken)}{kind}{index}"
+            name = f"{kind}{index}"
+            element.name = element.name or (f"unnamed_{name}" if name in taken else name)
     return compile_model(spec)
 
 

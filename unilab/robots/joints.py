@@ -61,10 +61,12 @@ class Joints:
 
     @property
     def position(self) -> Tensor:
+        """In rad, or in m for a slide joint."""
         return self._owner.sim.qpos[:, self._positions]
 
     @property
     def velocity(self) -> Tensor:
+        """In rad/s or m/s."""
         return self._owner.sim.qvel[:, self._velocities]
 
     @property

@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from unilab.robots import anatomy
-from unilab.robots.stance import bring_into_range, loose_loop_dofs, solve_pose
+from unilab.robots.stance import bring_into_range, passive_loop_dofs, solve_pose
 
 # From hip to foot, as shares of a leg's length: what counts as straight or folded, and what such a leg is bent to.
 _STRAIGHT, _FOLDED, _BIPED_SPAN, _USUAL_SPAN = 0.96, 0.4, 0.94, 0.75
@@ -90,7 +90,7 @@ class _Legs:
             return np.r_[((self.tips() - targets()) / self._reach).ravel(), tilt.ravel()]
 
         solve_pose(
-            model, data, np.union1d(model.jnt_dofadr[self.driven], loose_loop_dofs(model, data, self._base)), miss
+            model, data, np.union1d(model.jnt_dofadr[self.driven], passive_loop_dofs(model, data, self._base)), miss
         )
 
 

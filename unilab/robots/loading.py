@@ -4,7 +4,7 @@ from pathlib import Path
 
 import mujoco
 
-from unilab.errors import ConfigError, suggest
+from unilab.errors import ConfigError, one_line, suggest
 from unilab.robots import anatomy, editing
 from unilab.robots.urdf import parse_urdf, urdf_spec
 
@@ -68,7 +68,7 @@ def _read_mjcf(path: Path, source: str) -> mujoco.MjSpec:
             vfs[as_xml] = path.read_bytes()
             return mujoco.MjSpec.from_file(as_xml, vfs=vfs)
     except ValueError as error:
-        reason = "it is empty" if not path.stat().st_size else " ".join(str(error).split())
+        reason = "it is empty" if not path.stat().st_size else one_line(error)
         raise ConfigError(f"Cannot read {source} as MJCF: {reason}. Name a whole .xml file, saved as UTF-8.") from None
 
 

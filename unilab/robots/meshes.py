@@ -19,7 +19,7 @@ def find_mesh(filename: str, urdf: Path, meshdir: str) -> Path:
     for place in places:
         if place.is_file():
             return place
-    way_out = ", or add the package's folder to ROS_PACKAGE_PATH" * filename.startswith("package://")
+    way_out = ", or add the package's folder to ROS_PACKAGE_PATH" if filename.startswith("package://") else ""
     raise MeshError(f"was not found. Looked for {', '.join(map(str, places))}. Put it in one of these{way_out}")
 
 

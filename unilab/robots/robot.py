@@ -70,6 +70,7 @@ class Robot:
         return self._frames("body", patterns, np.arange(self._sim.model.nbody))
 
     def sites(self, *patterns: str) -> Frames:
+        """In the order of the patterns; with none, all of them."""
         return self._frames("site", patterns, self._sim.model.site_bodyid)
 
     def sensor(self, name: str) -> Tensor:
@@ -94,7 +95,7 @@ class Robot:
         sim = self._sim
         sim.write("qpos", torch.where(self._in_qpos, self._default, sim.qpos), mask)
         sim.write("qvel", sim.qvel.masked_fill(self._in_qvel, 0.0), mask)
-        if noise and (joints := self._once("loose", self._loose_joints)):
+        if noise and (joints := self._once("open chain", self._open_chain_joints)):
             low, high = joints.position_limits
             drawn = sim.uniform(0.0, 1.0, (sim.num_envs, len(joints)))
             first, last = ((joints.default_position + x).clamp(low, high) for x in (-noise, noise))
@@ -142,7 +143,7 @@ class Robot:
     def _once(self, key: object, make: Callable[[], T]) -> T:
         return context_of(self._sim).once((self._base, self._prefix, self._keyframe, repr(key)), make)
 
-    def _loose_joints(self) -> Joints | None:
+    def _open_chain_joints(self) -> Joints | None:
         model = self._sim.model
         looped = anatomy.looped_joints(model)
         ids = [x for x in drives(model) if self._is_own[model.jnt_bodyid[x]] and x not in looped]

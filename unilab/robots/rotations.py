@@ -24,6 +24,7 @@ def multiply(first: Tensor, second: Tensor) -> Tensor:
 
 
 def inverse(quat: Tensor) -> Tensor:
+    """The opposite rotation."""
     return torch.cat([quat[..., :1], -quat[..., 1:]], dim=-1)
 
 

@@ -37,7 +37,7 @@ def face_forward(model: mujoco.MjModel, data: mujoco.MjData, base: int, axis: st
 def warn_if_out_of_range(model: mujoco.MjModel, pose: dict[str, float], setting: str) -> None:
     ranges = {name: model.joint(name).range for name in pose if model.joint(name).limited}
     if outside := [name for name, (low, high) in ranges.items() if not low - 0.02 < pose[name] < high + 0.02]:
-        name, more = outside[0], f" (and so do {len(outside) - 1} more)" * (len(outside) > 1)
+        name, more = outside[0], f" (and so do {len(outside) - 1} more)" if len(outside) > 1 else ""
         message = f"{name} stands at {pose[name]:.3g}, outside its range of {ranges[name].round(3)}{more}."
         warnings.warn(f"{message} Set {setting}.", RuntimeWarning, stacklevel=2)
 
@@ -54,7 +54,7 @@ def bring_into_range(model: mujoco.MjModel, data: mujoco.MjData, joints: Sequenc
 
 def close_loops(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> None:
     """Move the passive joints of closed chains to fit the driven ones."""
-    dofs = loose_loop_dofs(model, data, base)
+    dofs = passive_loop_dofs(model, data, base)
     if len(dofs) and _gap(data) > _MAX_GAP / 10:
         solve_pose(model, data, dofs, lambda: np.zeros(0))
     if _gap(data) > _MAX_GAP:
@@ -66,7 +66,7 @@ def _gap(data: mujoco.MjData) -> float:
     return float(np.abs(data.efc_pos[: data.ne]).max(initial=0))
 
 
-def loose_loop_dofs(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> np.ndarray:
+def passive_loop_dofs(model: mujoco.MjModel, data: mujoco.MjData, base: int) -> np.ndarray:
     """The dofs in closed chains that neither an actuator nor a spring holds."""
     mujoco.mj_fwdPosition(model, data)
     joints = model.dof_jntid

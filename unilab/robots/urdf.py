@@ -12,7 +12,7 @@ from xml.parsers import expat
 import mujoco
 import numpy as np
 
-from unilab.errors import ConfigError, suggest
+from unilab.errors import ConfigError, one_line, suggest
 from unilab.robots.editing import compile_with_names
 from unilab.robots.meshes import MeshError, find_mesh, read_mesh
 
@@ -30,7 +30,7 @@ def parse_urdf(path: Path) -> Element | None:
         parser.Parse(path.read_bytes().lstrip(), True)
     except (expat.ExpatError, LookupError, ValueError) as error:
         if is_named_so:
-            raise ConfigError(f"Cannot read {path} as URDF: {error}. Mend it, and save it as UTF-8.") from None
+            raise ConfigError(f"Cannot read {path} as URDF: {error}. Fix it, and save it as UTF-8.") from None
         return None
     root = builder.close()
     if root.tag not in ("robot", "mujoco") and is_named_so:
@@ -57,8 +57,8 @@ def urdf_spec(root: Element, path: Path, complete: bool) -> mujoco.MjSpec:
     try:
         spec = mujoco.MjSpec.from_string(ElementTree.tostring(root, encoding="unicode"))
     except ValueError as error:
-        reason = " ".join(str(error).split()).partition(" Element '")[0].removeprefix("XML Error: ")
-        raise ConfigError(f"Cannot read {path} as URDF: {reason}. Mend its links and joints.") from None
+        reason = one_line(error).partition(" Element '")[0].removeprefix("XML Error: ")
+        raise ConfigError(f"Cannot read {path} as URDF: {reason}. Fix its links and joints.") from None
     solid = {geom.meshname for geom in spec.geoms if geom.contype or geom.conaffinity}
     for mesh in spec.meshes:
         vertices, faces = meshes[Path(mesh.file).name]
@@ -85,7 +85,7 @@ def _refuse_xacro(root: Element, path: Path) -> None:
     )
     if any(x.tag.startswith("xacro:") for x in root.iter()) or any("${" in x or "$(" in x for _, x in values):
         name = path.name.removesuffix(".xacro").removesuffix(".urdf")
-        expanded = path.with_name(f"{name}{'.expanded' * (path.suffix == '.urdf')}.urdf")
+        expanded = path.with_name(f"{name}.expanded.urdf" if path.suffix == ".urdf" else f"{name}.urdf")
         command = f"uvx xacro {shlex.quote(str(path))} -o {shlex.quote(str(expanded))}"
         raise ConfigError(f"{path} is a xacro file. Expand it, and name the result: {command}")
 
@@ -130,7 +130,7 @@ def _take_meshes(root: Element, path: Path, meshdir: str) -> dict[str, tuple[np.
                 try:
                     file = find_mesh(filename, path, meshdir)
                     if file not in names:
-                        name = f"{file.stem}{f'_{len(names)}_' * (f'{file.stem}.obj' in meshes)}.obj"
+                        name = f"{file.stem}_{len(names)}_.obj" if f"{file.stem}.obj" in meshes else f"{file.stem}.obj"
                         meshes[name], names[file] = read_mesh(file), name
                     mesh.set("filename", names[file])
                 except MeshError as error:
@@ -140,7 +140,7 @@ def _take_meshes(root: Element, path: Path, meshdir: str) -> dict[str, tuple[np.
                     link.remove(part)
     if missing:
         (filename, problem), *others = missing.items()
-        more = f" So are {len(others)} more." * bool(others)
+        more = f" So are {len(others)} more." if others else ""
         warnings.warn(f"The visual mesh {filename} {problem}. It is left out.{more}", RuntimeWarning, stacklevel=2)
     return meshes
 

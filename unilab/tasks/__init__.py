@@ -1,1 +1,1 @@
-"""The shipped tasks, one file each, and the registry that finds any task by name."""
+"""The shipped tasks, one file each, and the parts that they share."""

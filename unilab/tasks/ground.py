@@ -61,7 +61,7 @@ def bounds(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> tup
 
 
 class HeightMap:
-    """The top of whatever is fixed to the world (planes, heightfields, boxes, meshes), surveyed once with rays.
+    """The top of whatever is fixed to the world (planes, heightfields, boxes, meshes), measured once with rays.
 
     Where there is no ground at all, as in a gap or past an edge, it reads `void_depth` metres below the lowest ground.
     """
@@ -92,7 +92,7 @@ class HeightMap:
         corner = low[:2] - 1.5 * self._cell  # the rim is off the geoms, and stands for everything beyond it
         shape = np.ceil((high[:2] - corner) / self._cell).astype(int) + 2
         points = corner + self._cell * np.moveaxis(np.indices(tuple(shape)), 0, -1)
-        heights = _survey(model, shapes, points.reshape(-1, 2), high[2] + 1.0)
+        heights = _cast_rays(model, shapes, points.reshape(-1, 2), high[2] + 1.0)
         if len(planes):
             heights = np.fmax(heights, self._floor)
         else:
@@ -147,7 +147,7 @@ class HeightMap:
         return float(x), float(y)
 
 
-def _survey(model: mujoco.MjModel, geoms: np.ndarray, points: np.ndarray, top: float) -> np.ndarray:
+def _cast_rays(model: mujoco.MjModel, geoms: np.ndarray, points: np.ndarray, top: float) -> np.ndarray:
     """Cast a ray down on `geoms` at each point; NaN where it misses."""
     batch = Batch(model, 1, 1)
     batch.expand("geom_group")[0] = np.isin(np.arange(model.ngeom), geoms)

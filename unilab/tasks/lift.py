@@ -112,10 +112,11 @@ class Lift(Task):
         self._actions = Actions(self._arm, JointAction(panda.joints("finger_joint1")))
         self.num_actions = self._actions.size
         self.ready, self.centre = sim.tensor(READY), sim.tensor(SQUARE)
-        self.low, self.high = self._arm.joints.position_limits
-        self.twist_speed = sim.tensor([self.hand_speed] * 3 + [self.joint_speed] * 3)
         self.joint_targets = self._arm.targets
         self.steps_on_target = sim.buffer("steps_on_target")
+        # Only users' subclasses read these.
+        self.low, self.high = self._arm.joints.position_limits
+        self.twist_speed = sim.tensor([self.hand_speed] * 3 + [self.joint_speed] * 3)
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
         return self._actions(action)

@@ -19,9 +19,9 @@ from unilab.robots import Actions, InverseKinematics, JointAction, Motors, Robot
 from unilab.robots.actuators import Damping, Stiffness
 from unilab.robots.drives import holding_controls
 from unilab.robots.loading import absolute
-from unilab.robots.poses import free_poses
 from unilab.robots.records import default_qpos
 from unilab.robots.time_step import fewest_substeps
+from unilab.robots.workspace import reachable_points
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ class Reach(Task):
         self._actions = Actions(self._servos)
         self.num_actions = self._actions.size
 
-        points = free_poses(model, self.joints.names, self.joint_share, self.end_effector or "")
+        points = reachable_points(model, self.joints.names, self.joint_share, self.end_effector or "")
         self._points, self._size = sim.tensor(points), float(np.ptp(points, axis=0).max()) / 2
         log.info("The end effector is %s. It reaches %.2g m, by %s.", self.end_effector, self._size, ", ".join(speeds))
 

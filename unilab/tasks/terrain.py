@@ -44,6 +44,7 @@ class Terrain(Checked):
     """From the lowest to the highest, in m, with one bump every 25 cm."""
 
     def add_to(self, spec: mujoco.MjSpec, rng: np.random.Generator) -> None:
+        """For `build`: add the tiles to a scene. Pass the task's `self.rng`."""
         for level in range(self.levels):
             share = (level + 1) / self.levels
             for column, kind in enumerate(self.kinds):
@@ -116,6 +117,7 @@ class Curriculum:
         return self._centres() + sim.uniform(-PERIOD / 2, PERIOD / 2, (sim.num_envs, 2))
 
     def keep_on_tile(self, sim: Sim, running: Tensor) -> None:
+        """For `advance`: move back the `running` robots that have walked out of one repeat of their pattern."""
         qpos = sim.joint(self._joint).qpos
         repeats = ((qpos[:, :2] - self._centres()) / PERIOD).round_()
         moved = qpos - PERIOD * torch.nn.functional.pad(repeats, (0, 5))

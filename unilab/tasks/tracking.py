@@ -27,8 +27,9 @@ from unilab.robots.rotations import inverse, multiply, to_rotvec, unrotate
 from unilab.tasks.ground import HeightMap
 from unilab.tasks.legged.demo_motion import demo_motion
 from unilab.tasks.legged.metadata import describe_tracking
-from unilab.tasks.legged.reference import Reference, Starts
+from unilab.tasks.legged.reference import Reference
 from unilab.tasks.legged.robot import STAND, LeggedTask
+from unilab.tasks.legged.start_sampler import StartSampler
 from unilab.tasks.parts import noisy, push
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,7 @@ class Tracking(LeggedTask):
         ground = float(HeightMap(sim)(sim.tensor(motion.frames[0, :2])))
         gains = {joint: (self.kp[joint], self.kd[joint]) for joint in self.joints}
         self._reference = Reference(sim, motion, skeleton, ground, self.bodies, len(self.feet), gains)
-        self._starts = Starts(sim, len(motion.frames), None if first is None else int(first))
+        self._starts = StartSampler(sim, len(motion.frames), None if first is None else int(first))
         self.training_iterations = _iterations(self._reference, self.height, len(self.feet))
 
         self.performer = Robot(sim, base=self.base, keyframe=STAND)

@@ -20,8 +20,9 @@ from unilab.robots.anatomy import equality_rows, walking_joints
 from unilab.robots.mirror import NotSymmetricError
 from unilab.tasks.ground import bounds
 from unilab.tasks.legged.commands import Joystick
-from unilab.tasks.legged.gait import swing_groups, usual_gait
+from unilab.tasks.legged.gait import default_gait, swing_groups
 from unilab.tasks.legged.metadata import describe_velocity
+from unilab.tasks.legged.released_names import ReleasedNames
 from unilab.tasks.legged.robot import MIN_HEIGHT, STAND, LeggedTask, standing
 from unilab.tasks.legged.symmetry import walking_symmetry
 from unilab.tasks.parts import Curriculum, HeightMap, push
@@ -36,7 +37,7 @@ _Seconds = Annotated[float, Field(ge=1e-3)]
 _Amount = Annotated[float, Field(ge=0, le=100)]
 
 
-class Velocity(LeggedTask):
+class Velocity(ReleasedNames, LeggedTask):
     """Actions are joint targets around the standing pose. `LeggedTask` has the settings for the robot itself.
 
     A clock tells each foot when to swing, in two alternating groups: a walk on two legs, a trot on four, and a tripod
@@ -92,7 +93,7 @@ class Velocity(LeggedTask):
     def build(self) -> mujoco.MjSpec:
         spec = super().build()
         assert self.height and self.feet
-        speed, seconds, lift = usual_gait(self.height, len(self.feet))
+        speed, seconds, lift = default_gait(self.height, len(self.feet))
         self.forward_speed = self.forward_speed or (-speed, speed)
         self.sideways_speed = self.sideways_speed or (-speed / 2, speed / 2)
         self.speed_tolerance = self.speed_tolerance or speed / 2
@@ -102,77 +103,34 @@ class Velocity(LeggedTask):
 
     def setup(self, sim: Sim) -> None:
         assert self.joints and self.feet and self.height and self.gait_seconds and self.swing_height
-        assert isinstance(self.action_scale, dict)
         assert self.speed_tolerance and self.forward_speed and self.sideways_speed
         model, stand = sim.model, standing(sim.model)
         gait = f"gait_seconds {self.gait_seconds}, swing_height {self.swing_height} m"
         log.info("The policy acts at %.4g Hz, with %s and forward_speed %s.", 1 / sim.dt, gait, self.forward_speed)
-        self._balances = len(self.feet) <= 2  # which takes longer to learn, and more practice at standing
-        self.training_iterations = 1300 if self._balances else 400
+        self._is_biped = len(self.feet) <= 2  # which takes longer to learn, and more practice at standing
+        self.training_iterations = 1300 if self._is_biped else 400
         self.root = model.joint(model.body(self.base).jntadr[0]).name
-        self.tall, self.stride, self.lift = self.height, self.gait_seconds, self.swing_height
-        self._phase_per_step = 2 * math.pi * sim.dt / self.stride
+        self._standing_height, self._gait_seconds, self._swing_height = (
+            self.height,
+            self.gait_seconds,
+            self.swing_height,
+        )
+        self._phase_per_step = 2 * math.pi * sim.dt / self._gait_seconds
         self._sine_and_cosine = sim.tensor([0, math.pi / 2])
-        self.usual_torque = float(model.body(self.base).subtreemass[0]) * 9.81 * self.height
-
-        self.walker = Robot(sim, base=self.base, keyframe=STAND)
-        self._driven, joints = self.walker.joints(*self.joints), [model.joint(name).id for name in self.joints]
-        servos = JointAction(self._driven, "raw", self.action_scale, clip=MAX_ACTION)
-        self._actions, self.scales = Actions(servos), servos.scale
-        self.num_actions, self.action_limit = len(joints), MAX_ACTION
-        walking = walking_joints(model, [model.body(foot).id for foot in self.feet])
-        is_small = [self.action_scale[name] <= self._idle_action_scale for name in self.joints]
-        self._idle = [i for i, joint in enumerate(joints) if is_small[i] and joint not in walking]
-        self._is_active = sim.tensor([i not in self._idle for i in range(len(joints))])
+        self._nominal_torque = float(model.body(self.base).subtreemass[0]) * 9.81 * self.height
         self._push_interval = sim.tensor(1.0)  # as a share of push_seconds
-        self.positions = sim.tensor(model.jnt_qposadr[joints], torch.int64)
-        self.speeds = sim.tensor(model.jnt_dofadr[joints], torch.int64)
-        self.servos = sim.tensor([list(model.actuator_trnid[:, 0]).index(joint) for joint in joints], torch.int64)
-        self.stand_qpos, self.stand_ctrl, self.stand_act = map(sim.tensor, (stand.qpos, stand.ctrl, stand.act))
-        self.stand_joints = self.stand_qpos[self.positions]
-        w, i, j, k = stand.joint(self.root).qpos[3:]
-        self._facing_ahead, self._facing_back = sim.tensor([[w, i, j, k], [-k, -j, i, w]])
-        # Moving one joint of a closed chain would open it, so those start exactly in the standing pose.
-        self.start_noise = 0.4 * self.scales * sim.tensor(~equality_rows(model, stand)[1][model.jnt_dofadr[joints]])
-        room = (self._driven.position_limits - self.stand_joints).mul(sim.tensor([[-1], [1]])).clamp(min=0)
-        self._start_low, self._start_high = -room[0].minimum(self.start_noise), room[1].minimum(self.start_noise)
+        self.walker, self.ground = Robot(sim, base=self.base, keyframe=STAND), HeightMap(sim, self.void_depth)
+        joints = [model.joint(name).id for name in self.joints]
+        self._prepare_joints(sim, stand, joints)
+        self._prepare_feet(sim, stand)
+        self._prepare_resets(sim, stand, joints)
+        self._prepare_observations(sim)
+        self._keep_for_subclasses(sim, stand, joints, len(self.feet))
 
-        self.foot_sensors = {
-            kind: [sim.sensor(f"foot{i}_{kind}") for i in range(len(self.feet))]
-            for kind in ("position", "velocity", "contact")
-        }
-        # A foot's position, velocity and contact count lie side by side, so all the feet are one view.
-        block = sim.sensordata.narrow(1, int(model.sensor("foot0_position").adr[0]), 7 * len(self.feet))
-        self._foot_readings = dict(zip(self.foot_sensors, block.unflatten(1, (-1, 7)).split(3, dim=2), strict=True))
-        has_forces = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SENSOR, "unilab_foot0_force") >= 0
-        sensor = "unilab_foot{}_force" if has_forces else "foot{}_contact"  # a stored run's model may have only these
-        self.contacts = self._contacts = Contacts(sim, [sensor.format(i) for i in range(len(self.feet))])
-        feet = np.array([stand.sensor(f"foot{i}_position").data for i in range(len(self.feet))])
-        self.foot_rest = sim.tensor(feet[:, 2])
-        self.footprint = sim.tensor(np.r_[feet[:, :2] - stand.body(self.base).xpos[:2], [[0, 0]]])
-        corners = 0.25 * self.height * sim.tensor([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])  # noise moves a foot
-        self._around_feet = (self.footprint[:, None] + corners).flatten(0, 1)
-        self._over_feet = sim.tensor((stand.sensor("position").data - feet.mean(axis=0))[None, :2])
-        self.foot_phase = sim.tensor(math.pi * swing_groups(feet - feet.mean(axis=0)))
-        lifts = np.zeros((len(self.feet) + 1, 3, model.nv))  # of each foot, by each joint; the last row stays zero
-        for index in range(len(self.feet)):
-            mujoco.mj_jacSite(model, stand, lifts[index], None, model.sensor(f"foot{index}_position").objid[0])
-        self._foot_drops = sim.tensor(-lifts[:, 2, model.jnt_dofadr[joints]].T)
-        grid = np.meshgrid(np.linspace(-0.9, 0.9, 7), np.linspace(-0.6, 0.6, 5))
-        self.scan_points = sim.tensor(np.stack(grid, axis=-1).reshape(-1, 2) * math.sqrt(self.height))
-
-        own = np.flatnonzero(model.body_rootid[model.geom_bodyid] == model.body(self.base).id)
-        self._headroom = float(bounds(model, stand, own)[1][:, 2].max()) - self.height + 0.15 * math.sqrt(self.height)
-
-        self.ground = HeightMap(sim, self.void_depth)
-        x, y, z = stand.joint(self.root).qpos[:3]
-        radius = float(self.footprint.norm(dim=1).max()) + 0.2 * self.height
-        footing = (x, y) if self.terrain else self.ground.nearest_footing((x, y), radius, self.height)
-        self._start_position = sim.tensor([*footing, z + 0.02 * self.height])
         self.curriculum = Curriculum(self.terrain, sim, self.root) if self.terrain else None
         self.command_ranges = sim.tensor([self.forward_speed, self.sideways_speed, self.yaw_rate])
         self.command_low, self.command_high = self.command_ranges.T
-        stops = (1.5 if self._balances else 0.5) if self.can_stand else None
+        stops = (1.5 if self._is_biped else 0.5) if self.can_stand else None
         self._joystick = Joystick(sim, self.command_ranges, self._draw_command, self.command_seconds, stops)
         self.command, self._rest = self._joystick.command, self._joystick.rest
         self.error = sim.buffer("error", 2)  # of the planar velocity, and of the yaw rate
@@ -180,10 +138,10 @@ class Velocity(LeggedTask):
         self.base_height = sim.buffer("base_height")
         self._zero, self._mid_stance = sim.tensor(0.0), sim.tensor(-2 / math.pi)
         self._sharpness = sim.tensor([-1 / self.speed_tolerance, -1.5])
-        widths = {"joint_positions": len(joints), "joint_velocities": len(joints), "height_scan": len(self.scan_points)}
-        self._hidden = ["height_scan"] if self.height_scan in (False, "critic") else []  # from the policy
-        self._noise_widths = {x: widths.get(x, 3) for x in NOISE if x not in self._hidden}
-        self._noise = sim.tensor(np.concatenate([np.full(n, NOISE[x]) for x, n in self._noise_widths.items()]))
+        own = np.flatnonzero(model.body_rootid[model.geom_bodyid] == model.body(self.base).id)
+        self._arrow_height = (
+            float(bounds(model, stand, own)[1][:, 2].max()) - self.height + 0.15 * math.sqrt(self.height)
+        )
 
     def steer(self, command: Tensor | Sequence[float] | None) -> None:
         """Hold a command, of shape (3,) or (num_envs, 3), through resets. With None, commands are random again."""
@@ -200,7 +158,10 @@ class Velocity(LeggedTask):
         self.base_height.copy_(self.ground.clearance(sim.sensor("position")))
 
     def terminations(self, sim: Sim) -> dict[str, Tensor]:
-        return {"fell": (sim.sensor("up")[:, 2] < math.cos(MAX_TILT)) | (self.base_height < MIN_HEIGHT * self.tall)}
+        return {
+            "fell": (sim.sensor("up")[:, 2] < math.cos(MAX_TILT))
+            | (self.base_height < MIN_HEIGHT * self._standing_height)
+        }
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         swing = self._clock(sim, self.foot_phase).sin()  # positive while a foot should be in the air
@@ -213,10 +174,10 @@ class Velocity(LeggedTask):
             1 / swing.shape[1],
             1 / max(1, self.num_actions - len(self._idle)),
         )
-        off_arc = swing.sub(self._foot_heights(), alpha=1 / self.lift).clamp(-0.7, 1.2) * (swing > 0)
-        tracking, sag = (self._sharpness * self.error).exp(), self.base_height - self.tall
+        off_arc = swing.sub(self._foot_heights(), alpha=1 / self._swing_height).clamp(-0.7, 1.2) * (swing > 0)
+        tracking, sag = (self._sharpness * self.error).exp(), self.base_height - self._standing_height
         if self.ground.level is None:  # striding over a gap is not a leap of its depth
-            sag = sag.clamp(max=self.tall)
+            sag = sag.clamp(max=self._standing_height)
         terms = {
             "alive": torch.ones_like(self.base_height),
             "track_velocity": tracking[:, 0],
@@ -225,18 +186,20 @@ class Velocity(LeggedTask):
             "foot_lift": self._penalty(off_arc, per_foot),
             "slip": self._penalty(self._feet("velocity")[..., :2] * contact[..., None], per_foot),
             "tilt": self._penalty(sim.sensor("up")[:, :2]),
-            "height": self._penalty(sag, 1 / self.tall**2),
+            "height": self._penalty(sag, 1 / self._standing_height**2),
             "bounce": self._penalty(sim.sensor("velocity")[:, 2]),
             "wobble": self._penalty(sim.sensor("gyro")[:, :2]),
             "pose": self._penalty(self._joint_offsets(sim), per_joint),
             "action_rate": self._penalty(change, per_joint),
-            "torque": self._penalty(self._driven.torque, 1 / self.usual_torque**2),
+            "torque": self._penalty(self._driven.torque, 1 / self._nominal_torque**2),
         }
-        if self._rest is not None and self._balances:
+        if self._rest is not None and self._is_biped:
             # A bonus, since a penalty would grow after a push, and forbid the step that prevents a fall.
             middle = self._feet("position")[..., :2].mean(dim=1) + _turned(self._over_feet, sim.sensor("forward"))[:, 0]
-            lean = (sim.sensor("position")[:, :2] - middle).norm(dim=1) / self.tall
-            tremble = ((sim.action - sim.last_action) * self.scales * self._is_active).norm(dim=1) / self.scales.norm()
+            lean = (sim.sensor("position")[:, :2] - middle).norm(dim=1) / self._standing_height
+            tremble = ((sim.action - sim.last_action) * self._action_scales * self._is_active).norm(
+                dim=1
+            ) / self._action_scales.norm()
             unrest = 20 * lean + 3 * tremble - 2.5 * self._sharpness[0] * self.error[:, 0]
             terms["standing"] = 10 * self._rest[:, 0] * contact.all(dim=1) * (-unrest).exp()
         return terms
@@ -247,7 +210,7 @@ class Velocity(LeggedTask):
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
         self._joystick.advance(sim, ended := terminated | truncated)
-        interval = self._push_interval if self._balances else 1
+        interval = self._push_interval if self._is_biped else 1
         push(sim, self.root, self.push_speed, min(self.push_seconds, 1e30) * interval)
         if self.curriculum:
             self.curriculum.keep_on_tile(sim, ~ended)
@@ -259,14 +222,14 @@ class Velocity(LeggedTask):
             "gyro": sim.sensor("gyro"),
             "up": sim.sensor("up"),
             "joint_positions": self._joint_offsets(sim),
-            "joint_velocities": sim.qvel.index_select(1, self.speeds),
+            "joint_velocities": sim.qvel.index_select(1, self._qvel_indices),
             "last_action": sim.action.clamp(-MAX_ACTION, MAX_ACTION),
             "command": self.command,
             "clock": clock if self._rest is None else clock.addcmul_(clock, self._rest, value=-1),
         }
         if self.height_scan:
             points = base[:, None, :2] + _turned(self.scan_points, sim.sensor("forward"))
-            sensed["height_scan"] = base[:, 2:3] - self.ground(points) - self.tall
+            sensed["height_scan"] = base[:, 2:3] - self.ground(points) - self._standing_height
         privileged = {
             "velocity": sim.sensor("velocity"),
             "height": self.ground.clearance(base),
@@ -279,7 +242,7 @@ class Velocity(LeggedTask):
     def reset(self, sim: Sim, mask: Tensor) -> None:
         self._joystick.reset(sim, mask)
         noise = sim.uniform(self._start_low, self._start_high, (sim.num_envs, self.num_actions))
-        sim.write("qpos", self.stand_qpos.expand(sim.num_envs, -1).index_add(1, self.positions, noise), mask)
+        sim.write("qpos", self.stand_qpos.expand(sim.num_envs, -1).index_add(1, self._qpos_indices, noise), mask)
         if sim.model.na:  # servos with a lag
             sim.write("act", self.stand_act, mask)
 
@@ -326,9 +289,9 @@ class Velocity(LeggedTask):
         base, heading = sim.sensor("position"), sim.sensor("forward")
 
         def arrow(velocity: Tensor, raised: float, color: tuple[float, float, float]) -> Arrow:
-            above = torch.cat([base[:, :2], base[:, 2:] + self._headroom + raised * self.tall], dim=1)
+            above = torch.cat([base[:, :2], base[:, 2:] + self._arrow_height + raised * self._standing_height], dim=1)
             vector = torch.nn.functional.pad(_turned(velocity[:, None, :2], heading)[:, 0], (0, 1))
-            return Arrow(above, math.sqrt(self.tall) * vector, 0.025 * self.tall, color)
+            return Arrow(above, math.sqrt(self._standing_height) * vector, 0.025 * self._standing_height, color)
 
         markers: dict[str, Marker] = {
             "commanded velocity": arrow(self.command, 0.06, (0.1, 0.8, 0.2)),
@@ -336,13 +299,77 @@ class Velocity(LeggedTask):
         }
         if self.height_scan:
             points = base[:, None, :2] + _turned(self.scan_points, heading)
-            markers["height scan"] = Sphere(torch.cat([points, self.ground(points)[..., None]], 2), 0.04 * self.tall)
+            markers["height scan"] = Sphere(
+                torch.cat([points, self.ground(points)[..., None]], 2), 0.04 * self._standing_height
+            )
         return markers
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
-        fall = {"max_tilt": MAX_TILT, "min_height": MIN_HEIGHT * self.tall}
+        fall = {"max_tilt": MAX_TILT, "min_height": MIN_HEIGHT * self._standing_height}
         described = describe_velocity(self, sim.model, self._start_position[:2].tolist(), MAX_ACTION)
         return described | {"fall": fall if type(self).terminations is Velocity.terminations else None}
+
+    def _prepare_joints(self, sim: Sim, stand: mujoco.MjData, joints: list[int]) -> None:
+        assert self.joints and self.feet and isinstance(self.action_scale, dict)
+        model, self._driven = sim.model, self.walker.joints(*self.joints)
+        servos = JointAction(self._driven, "raw", self.action_scale, clip=MAX_ACTION)
+        self._actions, self._action_scales = Actions(servos), servos.scale
+        self.num_actions, self.action_limit = len(joints), MAX_ACTION
+        walking = walking_joints(model, [model.body(foot).id for foot in self.feet])
+        is_small = [self.action_scale[name] <= self._idle_action_scale for name in self.joints]
+        self._idle = [i for i, joint in enumerate(joints) if is_small[i] and joint not in walking]
+        self._is_active = sim.tensor([i not in self._idle for i in range(len(joints))])
+        self._qpos_indices = sim.tensor(model.jnt_qposadr[joints], torch.int64)
+        self._qvel_indices = sim.tensor(model.jnt_dofadr[joints], torch.int64)
+        self.stand_qpos, self.stand_act = sim.tensor(stand.qpos), sim.tensor(stand.act)
+        self.stand_joints = self.stand_qpos[self._qpos_indices]
+
+    def _prepare_feet(self, sim: Sim, stand: mujoco.MjData) -> None:
+        assert self.feet
+        model = sim.model
+        # A foot's position, velocity and contact count lie side by side, so all the feet are one view.
+        block = sim.sensordata.narrow(1, int(model.sensor("foot0_position").adr[0]), 7 * len(self.feet))
+        readings = block.unflatten(1, (-1, 7)).split(3, dim=2)
+        self._foot_readings = dict(zip(("position", "velocity", "contact"), readings, strict=True))
+        has_forces = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SENSOR, "unilab_foot0_force") >= 0
+        sensor = "unilab_foot{}_force" if has_forces else "foot{}_contact"  # a stored run's model may have only these
+        self.contacts = self._contacts = Contacts(sim, [sensor.format(i) for i in range(len(self.feet))])
+        feet = np.array([stand.sensor(f"foot{i}_position").data for i in range(len(self.feet))])
+        self.foot_rest = sim.tensor(feet[:, 2])
+        self.footprint = sim.tensor(np.r_[feet[:, :2] - stand.body(self.base).xpos[:2], [[0, 0]]])
+        self._over_feet = sim.tensor((stand.sensor("position").data - feet.mean(axis=0))[None, :2])
+        self.foot_phase = sim.tensor(math.pi * swing_groups(feet - feet.mean(axis=0)))
+
+    def _prepare_resets(self, sim: Sim, stand: mujoco.MjData, joints: list[int]) -> None:
+        assert self.feet and self.height
+        model = sim.model
+        w, i, j, k = stand.joint(self.root).qpos[3:]
+        self._facing_ahead, self._facing_back = sim.tensor([[w, i, j, k], [-k, -j, i, w]])
+        # Moving one joint of a closed chain would open it, so those start exactly in the standing pose.
+        is_open_chain = sim.tensor(~equality_rows(model, stand)[1][model.jnt_dofadr[joints]])
+        self.start_noise = 0.4 * self._action_scales * is_open_chain
+        room = (self._driven.position_limits - self.stand_joints).mul(sim.tensor([[-1], [1]])).clamp(min=0)
+        self._start_low, self._start_high = -room[0].minimum(self.start_noise), room[1].minimum(self.start_noise)
+        corners = 0.25 * self.height * sim.tensor([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])  # noise moves a foot
+        self._around_feet = (self.footprint[:, None] + corners).flatten(0, 1)
+        lifts = np.zeros((len(self.feet) + 1, 3, model.nv))  # of each foot, by each joint; the last row stays zero
+        for index in range(len(self.feet)):
+            mujoco.mj_jacSite(model, stand, lifts[index], None, model.sensor(f"foot{index}_position").objid[0])
+        self._foot_drops = sim.tensor(-lifts[:, 2, model.jnt_dofadr[joints]].T)
+        x, y, z = stand.joint(self.root).qpos[:3]
+        radius = float(self.footprint.norm(dim=1).max()) + 0.2 * self.height
+        footing = (x, y) if self.terrain else self.ground.nearest_footing((x, y), radius, self.height)
+        self._start_position = sim.tensor([*footing, z + 0.02 * self.height])
+
+    def _prepare_observations(self, sim: Sim) -> None:
+        assert self.height
+        grid = np.meshgrid(np.linspace(-0.9, 0.9, 7), np.linspace(-0.6, 0.6, 5))
+        self.scan_points = sim.tensor(np.stack(grid, axis=-1).reshape(-1, 2) * math.sqrt(self.height))
+        widths = dict.fromkeys(("joint_positions", "joint_velocities"), self.num_actions)
+        widths["height_scan"] = len(self.scan_points)
+        self._hidden = ["height_scan"] if self.height_scan in (False, "critic") else []  # from the policy
+        self._noise_widths = {x: widths.get(x, 3) for x in NOISE if x not in self._hidden}
+        self._noise = sim.tensor(np.concatenate([np.full(n, NOISE[x]) for x, n in self._noise_widths.items()]))
 
     def _overridden(self) -> list[str]:
         return [x for x in _STEP_METHODS if getattr(type(self), x, None) is not getattr(Velocity, x, None)]

@@ -12,7 +12,7 @@ def choose_gl() -> str:
     chosen, failures = os.environ.get("MUJOCO_GL"), []
     for name in [chosen] if chosen else ["egl", "osmesa"] if sys.platform == "linux" else [""]:
         try:
-            run_module("unilab.viewing.paint", timeout=120, MUJOCO_GL=name)
+            run_module("unilab.viewing.render", timeout=120, MUJOCO_GL=name)
         except ChildError as error:
             failures.append(f"MUJOCO_GL={name}: {error}")
         else:

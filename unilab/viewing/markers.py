@@ -33,7 +33,7 @@ class Shapes(NamedTuple):
     color: np.ndarray
 
 
-def take_markers(env: "TorchEnv", index: int) -> Markers:
+def copy_markers(env: "TorchEnv", index: int) -> Markers:
     """They stay on the device."""
     import torch  # which the process that draws a video must not load
 

@@ -1,6 +1,5 @@
-"""The parts of the viewer's page. Each reads or changes the env only when the viewer's own thread calls it."""
+"""The viewer's controls and plots. Each reads or changes the env only when the viewer's own thread calls it."""
 
-import colorsys
 import math
 import random
 from collections import deque
@@ -10,14 +9,14 @@ from typing import Any, cast
 import mujoco
 import numpy as np
 import torch
-import trimesh
 import viser
-from mjviser.conversions import merge_geoms
+from matplotlib import color_sequences
+from matplotlib.colors import to_hex
 
 from unilab.env.torch_env import TorchEnv
-from unilab.viewing.markers import GHOST_OPACITY, Shapes
 
 _PLOT_SECONDS = 5.0
+_PALETTE = [*color_sequences["tab10"], *color_sequences["Dark2"]]
 
 
 class Steering:
@@ -100,85 +99,12 @@ class Plot:
             return
         data = (self._dt * np.arange(1 - len(self.rows), 1), *np.nan_to_num(self.rows).T)
         if self._chart is None:
-            lines = [{"label": name, "stroke": _color(i), "width": 1.5} for i, name in enumerate(self._names)]
+            lines = [
+                {"label": name, "stroke": to_hex(_PALETTE[i % len(_PALETTE)]), "width": 1.5}
+                for i, name in enumerate(self._names)
+            ]
             with self._folder:
                 self._chart = self._gui.add_uplot(
                     data, ({"label": "s"}, *lines), scales={"x": {"time": False}}, height=170
                 )
         self._chart.data = data
-
-
-def _color(index: int) -> str:
-    """Neighbours differ in hue and in brightness."""
-    return (
-        "#"
-        + bytes(
-            round(255 * x) for x in colorsys.hsv_to_rgb(index * 0.382 % 1, 0.85, (0.85, 0.55)[index // 5 % 2])
-        ).hex()
-    )
-
-
-class MarkerLayer:
-    """Draws `Shapes` as three batches of meshes: balls, and arrows' shafts and heads."""
-
-    def __init__(self, scene: viser.SceneApi) -> None:
-        self.frame = scene.add_frame("/markers", show_axes=False)
-        shaft = trimesh.creation.cylinder(1.0, segment=[[0, 0, 0], [0, 0, 1]], sections=12)
-        meshes = {"balls": trimesh.creation.icosphere(1), "shafts": shaft, "heads": trimesh.creation.cone(1.0, 1.0, 12)}
-        nowhere = np.zeros((0, 4)), np.zeros((0, 3))
-        self.batches = {
-            name: scene.add_batched_meshes_simple(
-                f"/markers/{name}", x.vertices, x.faces, *nowhere, lod="off", cast_shadow=False
-            )
-            for name, x in meshes.items()
-        }
-
-    def draw(self, shapes: Shapes) -> None:
-        is_arrow, start, end, radius, _ = shapes
-        length, turns = np.linalg.norm(end - start, axis=1), np.zeros((len(start), 4))
-        for turn, vector in zip(turns, (end - start).astype(float), strict=True):
-            mujoco.mju_quatZ2Vec(turn, vector)
-        head = np.minimum(5 * radius, length / 2)
-        neck = end - (end - start) * (head / length.clip(min=1e-9))[:, None]
-        parts = {
-            "balls": (~is_arrow, start, np.c_[radius, radius, radius]),
-            "shafts": (is_arrow, start, np.c_[radius, radius, length - head]),
-            "heads": (is_arrow, neck, np.c_[2 * radius, 2 * radius, head]),
-        }
-        for name, (chosen, positions, scales) in parts.items():
-            batch = self.batches[name]
-            batch.batched_positions, batch.batched_wxyzs = positions[chosen], turns[chosen]
-            batch.batched_scales, batch.batched_colors = scales[chosen], (255 * shapes.color[chosen]).astype(np.uint8)
-
-
-class GhostLayer:
-    """Draws ghosts, with a mesh for each moving body. A ghost's meshes are sent when it is first needed."""
-
-    def __init__(self, scene: viser.SceneApi, model: mujoco.MjModel) -> None:
-        self._scene, self._model, self._data = scene, model, mujoco.MjData(model)
-        self.ghosts: list[dict[int, viser.MeshHandle]] = []
-
-    def draw(self, rows: np.ndarray) -> None:
-        rows = rows[np.isfinite(rows).all(axis=1)]
-        while len(self.ghosts) < len(rows):
-            self.ghosts.append(self._add_ghost())
-        for index, meshes in enumerate(self.ghosts):
-            for mesh in meshes.values():
-                mesh.visible = index < len(rows)
-        for row, meshes in zip(rows, self.ghosts, strict=False):
-            self._data.qpos[:] = row[:-3]
-            mujoco.mj_kinematics(self._model, self._data)
-            red, green, blue = (round(255 * float(x)) for x in row[-3:])
-            for body, mesh in meshes.items():
-                mesh.position, mesh.wxyz, mesh.color = self._data.xpos[body], self._data.xquat[body], (red, green, blue)
-
-    def _add_ghost(self) -> dict[int, viser.MeshHandle]:
-        model, meshes = self._model, {}
-        is_shown = (model.geom_group < 3) & (model.geom_rgba[:, 3] > 0) & (model.body_weldid[model.geom_bodyid] > 0)
-        for body in np.unique(model.geom_bodyid[is_shown]).tolist():
-            shape = merge_geoms(model, np.flatnonzero(is_shown & (model.geom_bodyid == body)).tolist())
-            name = f"/markers/ghost{len(self.ghosts)}/{body}"
-            meshes[body] = self._scene.add_mesh_simple(
-                name, shape.vertices, shape.faces, opacity=GHOST_OPACITY, cast_shadow=False
-            )
-        return meshes

@@ -15,14 +15,14 @@ if TYPE_CHECKING:
 _STATE = ("qpos", "mocap_pos", "mocap_quat")
 
 
-def take_pose(env: "TorchEnv", index: int) -> "dict[str, Tensor]":
+def copy_pose(env: "TorchEnv", index: int) -> "dict[str, Tensor]":
     """Copies of env `index`'s positions and randomised model fields. They stay on the device."""
     fields = {name: getattr(env.sim, name) for name in _STATE}
     fields |= {setting.field: env.sim.param(setting.field) for setting in env.cfg.randomize or ()}
     return {name: values[index].clone() for name, values in fields.items()}
 
 
-def strike_pose(model: mujoco.MjModel, data: mujoco.MjData, pose: Mapping[str, np.ndarray]) -> None:
+def set_pose(model: mujoco.MjModel, data: mujoco.MjData, pose: Mapping[str, np.ndarray]) -> None:
     for name, values in pose.items():
         if np.ndim(values):  # a scalar is an option of the solver, which does not show
             attrgetter(name)(data if name in _STATE else model)[:] = values

@@ -14,24 +14,24 @@ from torch import Tensor
 
 from unilab.common.files import replacing
 from unilab.common.subprocesses import run_module
-from unilab.env.scene import model_bytes
+from unilab.env.model_files import model_bytes
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import UnilabError
 from unilab.viewing.gl import choose_gl
-from unilab.viewing.markers import Markers, take_markers
-from unilab.viewing.pose import take_pose
+from unilab.viewing.markers import Markers, copy_markers
+from unilab.viewing.pose import copy_pose
 
 _MAX_RATE = 60  # frames a second; a faster env has steps left out
 
 
-class Painter:
+class VideoWriter:
     """Finds a GL library that works, so build it before any long work."""
 
     def __init__(self, width: int = 640, height: int = 480, camera: int | None = None) -> None:
         self._job = {"width": width, "height": height, "camera": camera}
         self._gl = choose_gl()
 
-    def paint(
+    def write(
         self,
         model: mujoco.MjModel,
         poses: Sequence[Mapping[str, Any]],
@@ -39,7 +39,7 @@ class Painter:
         path: Path,
         markers: Sequence[Markers] = (),
     ) -> None:
-        """Each pose holds tensors or arrays, as `take_pose` gives them. `markers` has each frame's, or is empty."""
+        """Each pose holds tensors or arrays, as `copy_pose` gives them. `markers` has each frame's, or is empty."""
         markers = markers or [Markers(torch.zeros(0, 11), torch.zeros(0, model.nq + 3))] * len(poses)
         arrays = {name: torch.stack([torch.as_tensor(x[name]) for x in poses]).cpu().numpy() for name in poses[0]}
         try:
@@ -50,7 +50,7 @@ class Painter:
                 for kind, rows in zip(Markers._fields, zip(*markers, strict=True), strict=True):
                     np.savez(folder / f"{kind}.npz", rows=torch.cat(rows).cpu().numpy(), counts=[*map(len, rows)])
                 (folder / "job.json").write_text(json.dumps(self._job | {"rate": rate, "out": str(partial.resolve())}))
-                run_module("unilab.viewing.paint", name, MUJOCO_GL=self._gl)
+                run_module("unilab.viewing.render", name, MUJOCO_GL=self._gl)
         except OSError as error:
             raise UnilabError(f"Cannot write the video {path}: {error}. Check that the disk has room.") from None
 
@@ -58,8 +58,8 @@ class Painter:
 class Clips:
     """Records env 0 of a batch, a clip at a time. `after_step` makes no host read."""
 
-    def __init__(self, env: TorchEnv, painter: Painter, seconds: float) -> None:
-        self._env, self._painter = env, painter
+    def __init__(self, env: TorchEnv, writer: VideoWriter, seconds: float) -> None:
+        self._env, self._video_writer = env, writer
         self._stride = math.ceil(1 / (_MAX_RATE * env.dt))
         self.rate = 1 / (self._stride * env.dt)
         self.frames = max(1, round(seconds * self.rate))
@@ -84,12 +84,12 @@ class Clips:
             self._take_frame()
 
     def _take_frame(self) -> None:
-        self._poses.append(take_pose(self._env, 0))
-        self._markers.append(take_markers(self._env, 0))
+        self._poses.append(copy_pose(self._env, 0))
+        self._markers.append(copy_markers(self._env, 0))
 
     def write(self, folder: Path, only_if_full: bool = False) -> None:
         """A relative path that `start` was given is taken from `folder`."""
         if self._path and not (only_if_full and self.recording):
             (folder / self._path).parent.mkdir(exist_ok=True)
-            self._painter.paint(self._env.sim.model, self._poses, self.rate, folder / self._path, self._markers)
+            self._video_writer.write(self._env.sim.model, self._poses, self.rate, folder / self._path, self._markers)
             self._path, self._poses, self._markers = None, [], []

@@ -13,9 +13,10 @@ import viser
 from mjviser import ViserMujocoScene
 
 from unilab.env.torch_env import TorchEnv, stepper_of
-from unilab.viewing.markers import shapes_of, take_markers
-from unilab.viewing.panels import GhostLayer, MarkerLayer, Plot, Steering, push
-from unilab.viewing.pose import roaming_body, strike_pose, take_pose, viewing_distance
+from unilab.viewing.markers import copy_markers, shapes_of
+from unilab.viewing.panels import Plot, Steering, push
+from unilab.viewing.pose import copy_pose, roaming_body, set_pose, viewing_distance
+from unilab.viewing.scene_layers import GhostLayer, MarkerLayer
 
 _FRAME_PERIOD, _PLOT_PERIOD = 1 / 60, 0.2
 _IN_MESHES = ("geom_size", "geom_pos", "geom_quat", "geom_rgba", "mat_rgba", "site_pos", "site_size")
@@ -50,8 +51,8 @@ class Viewer:
         self._paused, self._due, self._plots_due = False, time.monotonic(), 0.0
         self.model = copy.copy(env.sim.model)
         self.data = mujoco.MjData(self.model)
-        self._looks = self._strike_pose(0)
-        take_markers(env, 0)  # a mistake in them is reported before the page is served
+        self._looks = self._set_pose(0)
+        copy_markers(env, 0)  # a mistake in them is reported before the page is served
 
         self.server = viser.ViserServer(host, port, label="unilab", verbose=False)
         self.url = f"http://{host}:{self.server.get_port()}"
@@ -89,9 +90,9 @@ class Viewer:
         }
 
     def update(self) -> None:
-        """Obey the page, step as far as real time has gone, draw, and wait for the next frame."""
+        """Apply the page's controls, step as far as real time has gone, draw, and wait for the next frame."""
         began = time.monotonic()
-        self._obey()
+        self._apply_controls()
         self._due = max(self._due, began - _FRAME_PERIOD)  # time that was lost is not made up
         while not self._paused and self._due <= began:
             self._step()
@@ -105,7 +106,7 @@ class Viewer:
                 plot.draw()
         time.sleep(max(0.0, began + _FRAME_PERIOD - time.monotonic()))
 
-    def _obey(self) -> None:
+    def _apply_controls(self) -> None:
         if (index := min(max(int(self.choice.value), 0), self._env.num_envs - 1)) != self._index:
             self._index = index
             for plot in self.plots.values():
@@ -128,7 +129,7 @@ class Viewer:
 
     def _draw(self) -> None:
         env, index = self._env, self._index
-        looks = self._strike_pose(index)
+        looks = self._set_pose(index)
         if not all(map(np.array_equal, looks, self._looks)):
             self._looks = looks
             self.scene.mj_data = copy.copy(self.data)  # it places what is fixed to the world from this
@@ -137,7 +138,7 @@ class Viewer:
         self.markers.frame.position = self.scene.fixed_bodies_frame.position  # the world moves past a tracked robot
         self.markers.frame.visible = self._shows_markers.value
         if self._shows_markers.value:
-            shapes, ghosts = (x.cpu().numpy() for x in take_markers(env, index))
+            shapes, ghosts = (x.cpu().numpy() for x in copy_markers(env, index))
             self.markers.draw(shapes_of(shapes))
             self.ghosts.draw(ghosts)
         policy = f", policy from iteration {self._run.iteration}" if self._run else ""
@@ -150,8 +151,8 @@ class Viewer:
         self._paused = not self._paused
         self._pause.label = "Play" if self._paused else "Pause"
 
-    def _strike_pose(self, index: int) -> list[np.ndarray]:
+    def _set_pose(self, index: int) -> list[np.ndarray]:
         """Returns the randomised values that mjviser bakes into its meshes."""
-        pose = {name: values.cpu().numpy() for name, values in take_pose(self._env, index).items()}
-        strike_pose(self.model, self.data, pose)
+        pose = {name: values.cpu().numpy() for name, values in copy_pose(self._env, index).items()}
+        set_pose(self.model, self.data, pose)
         return [values for name, values in pose.items() if name in _IN_MESHES]

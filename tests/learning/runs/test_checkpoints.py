@@ -77,7 +77,7 @@ def test_a_loaded_run_is_as_hard_as_it_was_trained(capsys):
     env, _ = unilab.load(run, num_envs=7)
     assert env.get_observations()["policy"].tolist() == [[12]] * 7 and not env.sim.episode_step.any()
     assert main(["eval", str(run.dir), "episodes=1"]) == 0
-    assert "curriculum carries on from the checkpoint's stage: sim.total_steps=12" in capsys.readouterr().err
+    assert "curriculum continues from the checkpoint's stage: sim.total_steps=12" in capsys.readouterr().err
 
 
 def test_a_loaded_run_keeps_the_weights_that_a_curriculum_moved_unless_they_are_set():

@@ -18,7 +18,7 @@ from unilab.backends.base import DYNAMIC_FIELDS, FORCE_FIELDS, STATE_FIELDS, Bac
 from unilab.backends.mjwarp import kernels
 from unilab.backends.mjwarp.camera import WarpCamera
 from unilab.backends.mjwarp.compile_progress import CompileProgress
-from unilab.backends.mjwarp.limits import bytes_per_world, default_room, upload_model
+from unilab.backends.mjwarp.limits import bytes_per_world, default_buffer_sizes, upload_model
 from unilab.common.memory import require_memory
 from unilab.common.mjmodel import model_field, needs_full_refresh
 from unilab.cuda.capture import no_garbage_collection
@@ -61,7 +61,7 @@ class MjwarpBackend(Backend):
             self._m = upload_model(model)
             self._m.opt.warn_overflow = False  # the kernels would print; the env reports instead
             self._m.opt.deterministic = deterministic
-            nconmax, njmax = default_room(model, self._m)
+            nconmax, njmax = default_buffer_sizes(model, self._m)
             room = {"nconmax": mjwarp_nconmax or nconmax, "njmax": mjwarp_njmax or njmax}
             require_memory(num_envs, bytes_per_world(model, self._m, room, num_envs), device)
             self._d = mjw.make_data(model, num_envs, **room)

@@ -30,9 +30,9 @@ def upload_model(model: mujoco.MjModel) -> mjw.Model:
         ) from None
 
 
-def default_room(model: mujoco.MjModel, m: mjw.Model) -> tuple[int | None, int | None]:
+def default_buffer_sizes(model: mujoco.MjModel, m: mjw.Model) -> tuple[int | None, int | None]:
     """(nconmax, njmax). The second is cut to the on-chip solver's limit if the scene needs far fewer rows."""
-    nconmax, njmax = room_for(model)
+    nconmax, njmax = worst_case_buffer_sizes(model)
     limit = _on_chip_rows(m) if solver._megakernel_supported(m) else None
     if njmax and limit and njmax > limit and _HEADROOM * _rows_in_use(model, limit) <= limit:
         return nconmax, limit
@@ -43,7 +43,7 @@ def speed_notes(model: mujoco.MjModel, njmax: int | None, deterministic: bool) -
     """What keeps this model from the solver that takes one launch and keeps its rows in the GPU's shared memory."""
     with wp.ScopedDevice("cpu"):
         m = upload_model(model)
-    njmax = njmax or default_room(model, m)[1] or 0
+    njmax = njmax or default_buffer_sizes(model, m)[1] or 0
     option, loses = model.opt, "loses MuJoCo Warp's one-launch solver on a GPU"
     causes = {
         f"integrator=discrete {loses}. Use implicitfast, if the task works with it.": (
@@ -92,7 +92,7 @@ def _rows_in_use(model: mujoco.MjModel, enough: int) -> int:
     return peak
 
 
-def room_for(model: mujoco.MjModel) -> tuple[int | None, int | None]:
+def worst_case_buffer_sizes(model: mujoco.MjModel) -> tuple[int | None, int | None]:
     """(nconmax, njmax): room for every possible contact in a small scene, and for a pile-up in a large one."""
     if model.nflex or (model.geom_type == _GEOM.mjGEOM_SDF).any():
         return None, None  # Warp's own rule of thumb covers these

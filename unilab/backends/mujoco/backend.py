@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unilab.backends.base import FORCE_FIELDS, MAX_STATE, STATE_FIELDS, Backend, Capabilities
 from unilab.backends.mujoco.cameras import HostCameras
-from unilab.backends.mujoco.mirrors import Mirror, Writes
+from unilab.backends.mujoco.float32_copies import Float32Copy, PendingWrites
 from unilab.backends.mujoco.refresh import Refresher, model_for_stepping, refreshed_sensors
 from unilab.backends.mujoco.touches import TouchTracker
 from unilab.common.cores import usable_cores
@@ -27,15 +27,15 @@ _WARNING = mujoco.mjtWarning
 _OVERFLOWS = [int(_WARNING.mjWARN_CONTACTFULL), int(_WARNING.mjWARN_CNSTRFULL)]
 _STATE_OUTSIDE_ROWS = mujoco.mjtEnableBit.mjENBL_SLEEP | mujoco.mjtEnableBit.mjENBL_IPC
 _STATE = (*STATE_FIELDS, "history")
-_STEPPED = (*_STATE, *FORCE_FIELDS, "sensordata")  # what a step leaves for the mirrors; a refresh gives the rest
-_OF_THE_INITIAL_STATE = {"qpos0", "body_pos", "body_quat", "eq_active0"}
+_STEPPED = (*_STATE, *FORCE_FIELDS, "sensordata")  # what a step leaves for the copies; a refresh gives the rest
+_INITIAL_STATE_PARAMS = {"qpos0", "body_pos", "body_quat", "eq_active0"}
 _OMP_PAUSE_SOFT = 1
 _MJDATA_BYTES = 180_000  # resident size of an empty MjData, mostly solver statistics
-_BYTES_PER_NUMBER = 600  # per degree of freedom and per body: the state, its mirrors and a usual task's tensors
+_BYTES_PER_NUMBER = 600  # per degree of freedom and per body: the state, its copies and a usual task's tensors
 
 
 class MujocoBackend(Backend):
-    """The engine works in float64, so each field in use has a float32 mirror, updated by every call."""
+    """The engine works in float64, so each field in use has a float32 copy, updated by every call."""
 
     capabilities = Capabilities(on_host=True, cameras=True, history=True)
 
@@ -52,32 +52,32 @@ class MujocoBackend(Backend):
         self._batch = Batch(stepped, num_envs, num_threads or usable_cores(), persistent)
         # An MjData that envs share could not give forces later, so they are kept from the start.
         forces = [name for name in (*FORCE_FIELDS, "sensordata") if name != "cfrc_ext"]
-        self._fields = {name: Mirror.of(self._batch.bind(name)) for name in ("qpos", "qvel", *forces)}
+        self._fields = {name: Float32Copy.of(self._batch.bind(name)) for name in ("qpos", "qvel", *forces)}
         self._initial_state = None if persistent or model.nhistory or model.nplastic else self._batch.state[0].copy()
-        self._params: dict[str, Mirror] = {}
-        self._state_writes, self._param_writes = Writes(num_envs), Writes(num_envs)
+        self._params: dict[str, Float32Copy] = {}
+        self._state_writes, self._param_writes = PendingWrites(num_envs), PendingWrites(num_envs)
         self._cameras: HostCameras | None = None
         self._refresher: Refresher | None = None  # until a derived field is in use
         self._touches: TouchTracker | None = None
         self._stale = np.ones(num_envs, bool)
         self._refreshed_sensors = np.repeat(refreshed_sensors(model), model.sensor_dim)
         self._ctrl = self._batch.bind("ctrl")
-        self._rest_torch = _torch_rester()
+        self._pause_torch_threads = _thread_pauser()
         self._diverged, self._overflow = self.diverged.numpy(), self.overflow.numpy()
 
     def step_tensor(self, ctrl: Tensor, nsteps: int = 1) -> None:
         self._require_control(ctrl)
         self._flush()
         self._ctrl[:] = torch.nan_to_num(ctrl, 0.0, 0.0, 0.0).numpy(force=True)
-        self._rest_torch()
+        self._pause_torch_threads()
         try:
             (self._touches or self._batch).step(nstep=nsteps)
         except SimulationError as error:
             if "memory" in str(error):
                 raise CapacityError(f"{self.explain_overflow(())} {error}") from None
             raise UnilabError(str(error)) from None
-        self._update_mirrors()
-        # Whole-batch tests on the mirrors are several times faster than the per-env ones, and nearly always pass.
+        self._update_copies()
+        # Whole-batch tests on the copies are several times faster than the per-env ones, and nearly always pass.
         sizes = [np.abs(self._fields[name].array).max(initial=0) for name in ("qpos", "qvel")]
         if self._batch.warning.any() or not np.max(sizes) < MAX_STATE:
             self._contain_faults()
@@ -91,7 +91,7 @@ class MujocoBackend(Backend):
         self._touches = TouchTracker(self._batch, touched.numpy(), columns)
         return True
 
-    def _update_mirrors(self) -> None:
+    def _update_copies(self) -> None:
         with np.errstate(over="ignore"):  # of a state that has blown up
             for name, (engine, array, _) in self._fields.items():
                 if name in _STEPPED:
@@ -105,7 +105,7 @@ class MujocoBackend(Backend):
         self._overflow |= counts[:, _OVERFLOWS].any(axis=1)
         self._batch.warning[:] = 0
         self._batch.reset(blown, stage=_NONE)
-        self._update_mirrors()
+        self._update_copies()
 
     def _flush(self) -> None:
         self._stale[self._state_writes.flush()[0]] = True
@@ -120,9 +120,9 @@ class MujocoBackend(Backend):
 
     def reset(self, mask: Tensor) -> None:
         ids = np.flatnonzero(mask.numpy())
-        if self._params.keys() & _OF_THE_INITIAL_STATE:
+        if self._params.keys() & _INITIAL_STATE_PARAMS:
             self._flush()
-        if self._initial_state is None or self._params.keys() & _OF_THE_INITIAL_STATE:
+        if self._initial_state is None or self._params.keys() & _INITIAL_STATE_PARAMS:
             self._batch.reset(ids, stage=_NONE)
         else:  # the same, without waking the threads
             self._batch.state[ids] = self._initial_state
@@ -151,10 +151,10 @@ class MujocoBackend(Backend):
     def field(self, name: str) -> Tensor:
         if name in (*_STATE, *FORCE_FIELDS):
             if name not in self._fields:
-                self._fields[name] = Mirror.of(self._batch.bind(name))
+                self._fields[name] = Float32Copy.of(self._batch.bind(name))
         elif name not in (derived := self._refresher.fields if self._refresher else {}):
             self._refresher = Refresher(self._batch, self.model, [*derived, name])
-            self._fields.setdefault(name, Mirror.of(self._refresher.fields[name]))
+            self._fields.setdefault(name, Float32Copy.of(self._refresher.fields[name]))
             self._share_params(self._params, slice(None))
             self._stale[:] = True
             self.refresh()
@@ -166,7 +166,7 @@ class MujocoBackend(Backend):
 
     def param(self, name: str) -> Tensor:
         if name not in self._params:
-            self._params[name] = Mirror.of(self._batch.expand(name))
+            self._params[name] = Float32Copy.of(self._batch.expand(name))
         return self._params[name].tensor
 
     def has_param(self, name: str) -> bool:
@@ -187,8 +187,8 @@ class MujocoBackend(Backend):
     def state_dict(self) -> dict[str, Tensor]:
         self._flush()
         arrays = {"engine": self._batch.state, "diverged": self._diverged, "overflow": self._overflow}
-        arrays |= {f"param/{name}": mirror.engine for name, mirror in self._params.items()}
-        arrays |= {f"field/{name}": mirror.array for name, mirror in self._fields.items() if name not in _STATE}
+        arrays |= {f"param/{name}": field.engine for name, field in self._params.items()}
+        arrays |= {f"field/{name}": field.array for name, field in self._fields.items() if name not in _STATE}
         return {key: torch.tensor(array) for key, array in arrays.items()}
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
@@ -201,7 +201,7 @@ class MujocoBackend(Backend):
                 self.param(name).copy_(value)
                 self._params[name].engine[:] = value.numpy()
         self._share_params(self._params, slice(None))
-        self._update_mirrors()
+        self._update_copies()
         self._stale[:] = True
         self.refresh()
         for key, value in state.items():
@@ -236,7 +236,7 @@ class MujocoBackend(Backend):
         )
 
 
-def _torch_rester() -> Callable[[], object]:
+def _thread_pauser() -> Callable[[], object]:
     """After a parallel operation, torch's OpenMP threads spin for milliseconds, on the cores that physics needs next.
 
     The spin can be shortened only before torch is imported, as the command line does. Otherwise they are paused.

@@ -26,7 +26,7 @@ class TouchTracker:
         batch = self._batch
         records = self._records[nstep] = batch.rollout(nstep, record=_RECORDED, out=self._records.get(nstep))
         self._touched |= self._touches(records["sensordata"])
-        if batch.warning.any():  # a rollout stops an env at any warning, where a step carries on
+        if batch.warning.any():  # a rollout stops an env at any warning, where a step continues
             left = (np.diff(records[_TIME].reshape(-1, nstep)) == 0).sum(axis=1)
             left[batch.warning[:, BLOW_UPS, 1].any(axis=1)] = 0
             for done in range(left.max()):

@@ -10,8 +10,8 @@ import torch
 
 from unilab.backends.registry import choose_backend
 from unilab.config.env import EnvCfg
-from unilab.diagnostics.check.gpu_stand_in import GpuStandIn
 from unilab.diagnostics.check.line_tracing import Finding, WatchedContext, WatchedGpu, is_the_tasks, locate
+from unilab.diagnostics.check.pretend_backend import PretendGpuBackend
 from unilab.diagnostics.check.start_states import start_state_notes
 from unilab.env.building import build_stepper
 from unilab.env.layout import Layout, to_plain
@@ -64,13 +64,13 @@ def warp_speed_notes(task: Task, cfg: EnvCfg) -> list[str]:
 
 def _exercise(task: Task, cfg: EnvCfg, gpu: WatchedGpu) -> Layout:
     """Random play, with episodes that end in a few envs at a time. Following every line is slow, so not always."""
-    backend, context = functools.partial(GpuStandIn.create, gpu), functools.partial(WatchedContext, gpu)
+    backend, context = functools.partial(PretendGpuBackend.create, gpu), functools.partial(WatchedContext, gpu)
     stepper = build_stepper(task, cfg, make_backend=backend, make_context=context)
     segments, generator = stepper.segments, torch.Generator().manual_seed(0)
     for step in range(_STEPS):
         gpu.following_lines = step % 20 < 2 or step == _STEPS - 1
         if step % 20 == 1:
-            segments.head_start[step % 3 :: 3] = segments.max_steps
+            segments.time_limit_offset[step % 3 :: 3] = segments.max_steps
         segments.action.copy_(_action(task, generator))
         stepper.step()
     stepper.monitor.check()

@@ -108,7 +108,7 @@ def _tasks_line(outside: str = "") -> tuple[str, int] | None:
 
 
 class WatchedGpu(PretendGpu):
-    """Takes note of what CUDA would refuse or wait for, and carries on.
+    """Takes note of what CUDA would refuse or wait for, and continues.
 
     Attributes:
         in_step: A method of the task's step is running. Elsewhere, as in `setup`, it may wait for the GPU.
@@ -125,7 +125,7 @@ class WatchedGpu(PretendGpu):
             self.findings.setdefault((*place, kind), Finding(*place, kind, detail))
 
     def note_host_tensor(self, tensor: Tensor, used_at: tuple[str, int] | None, detail: str) -> None:
-        """The line to mend is the one that made it."""
+        """The line to fix is the one that made it."""
         made_at = notes(tensor).get("made_at", used_at)
         self.note(
             made_at, "wrong device", detail + (f", in line {used_at[1]}" if used_at and used_at != made_at else "")

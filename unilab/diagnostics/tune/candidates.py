@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 
 from unilab.diagnostics.tune.model_costs import COSTLY_HULL, generated_pairs, hulls
-from unilab.diagnostics.tune.trials import Judge
+from unilab.diagnostics.tune.trials import Baseline
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Change:
     options: dict[str, int] = field(default_factory=dict)
 
 
-def candidates(judge: Judge, on_warp: bool) -> list[Change]:
-    return [*_time_steps(judge), *_solver_settings(judge.original.opt), *_collisions_and_room(judge, on_warp)]
+def candidates(baseline: Baseline, on_warp: bool) -> list[Change]:
+    return [*_time_steps(baseline), *_solver_settings(baseline.original.opt), *_collisions_and_room(baseline, on_warp)]
 
 
 def _option(kind: str, label: str, **values: Any) -> Change:
@@ -35,12 +35,12 @@ def _option(kind: str, label: str, **values: Any) -> Change:
     return Change(kind, label, apply)
 
 
-def _time_steps(judge: Judge) -> Iterator[Change]:
+def _time_steps(baseline: Baseline) -> Iterator[Change]:
     """Those that divide the control period, from the model's own upwards."""
-    own = round(judge.period / judge.original.opt.timestep)
+    own = round(baseline.period / baseline.original.opt.timestep)
     for count in (100, 80, 50, 40, 32, 25, 20, 16, 10, 8, 5, 4, 2, 1):
         if count < own:
-            yield _option("time step", f"timestep {judge.period / count:g}", timestep=judge.period / count)
+            yield _option("time step", f"timestep {baseline.period / count:g}", timestep=baseline.period / count)
 
 
 def _solver_settings(now: mujoco.MjOption) -> Iterator[Change]:
@@ -67,8 +67,8 @@ def _solver_settings(now: mujoco.MjOption) -> Iterator[Change]:
             yield _option("eulerdamp", "eulerdamp disabled", disableflags=flags)
 
 
-def _collisions_and_room(judge: Judge, on_warp: bool) -> Iterator[Change]:
-    model, (touched, peaks) = judge.original, judge.touched()
+def _collisions_and_room(baseline: Baseline, on_warp: bool) -> Iterator[Change]:
+    model, (touched, peaks) = baseline.original, baseline.touched()
     for size in (COSTLY_HULL, COSTLY_HULL // 2) if (costly := hulls(model)) else ():
         yield Change("hulls", f"maxhullvert {size}", partial(_limit_hulls, list(costly), size))
 

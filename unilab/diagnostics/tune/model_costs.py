@@ -23,7 +23,7 @@ _STAGES = {
 }
 
 
-def survey(model: mujoco.MjModel) -> dict[str, Any]:
+def describe_costs(model: mujoco.MjModel) -> dict[str, Any]:
     return {
         "time_shares": _time_shares(model),
         "collisions": _collisions(model),

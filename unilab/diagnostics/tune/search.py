@@ -11,8 +11,8 @@ import torch
 
 from unilab.common.files import replacing
 from unilab.diagnostics.tune.candidates import Change, candidates
-from unilab.diagnostics.tune.model_costs import survey
-from unilab.diagnostics.tune.trials import MAX_DRIFT, Judge
+from unilab.diagnostics.tune.model_costs import describe_costs
+from unilab.diagnostics.tune.trials import MAX_DRIFT, Baseline
 from unilab.env.scene import compile_model, silence_mujoco
 from unilab.errors import ConfigError
 from unilab.robots.loading import read_robot
@@ -40,11 +40,11 @@ class _Trial:
 def tune(source: str, out: Path, backend: str, device: torch.device) -> dict[str, Any]:
     silence_mujoco()
     search = _Search(read_robot(source), backend, device)
-    result = survey(search.judge.original) | {"backend": backend, "out": None, "best": None}
-    if not search.judge.original_is_stable:
+    result = describe_costs(search.baseline.original) | {"backend": backend, "out": None, "best": None}
+    if not search.baseline.original_is_stable:
         fault = "The model itself blows up under random controls. Shorten its timestep, or lower its gains."
         return result | {"fault": fault, "trials": []}
-    changes = candidates(search.judge, backend == "mjwarp")
+    changes = candidates(search.baseline, backend == "mjwarp")
     log.info("Trying %d changes, each alone and then together.", len(changes))
     singles = [search.attempt([change]) for change in changes]
     # A time step and an integrator decide each other's worth, so they are searched together before the rest is added.
@@ -67,16 +67,16 @@ def tune(source: str, out: Path, backend: str, device: torch.device) -> dict[str
         if (trial.speed_up or 0) > _WORTHWHILE and (confirmed := search.write_if_confirmed(trial, out)):
             result |= {"out": str(out), "best": confirmed.report()}
             break
-    return result | {"real_time_factor": search.baseline, "trials": [trial.report() for trial in search.trials]}
+    return result | {"real_time_factor": search.original_speed, "trials": [trial.report() for trial in search.trials]}
 
 
 class _Search:
     def __init__(self, spec: mujoco.MjSpec, backend: str, device: torch.device) -> None:
         self._spec = spec
-        self.judge = Judge(compile_model(spec), backend, device)
+        self.baseline = Baseline(compile_model(spec), backend, device)
         self.trials: list[_Trial] = []
         self.finalists: list[_Trial] = []
-        self.baseline = self.judge.real_time_factor(self.judge.original, _CAREFUL_SECONDS)
+        self.original_speed = self.baseline.real_time_factor(self.baseline.original, _CAREFUL_SECONDS)
 
     def ranked(self) -> list[_Trial]:
         return sorted((x for x in self.trials if x.verdict == "safe"), key=lambda x: -(x.speed_up or 0))
@@ -99,7 +99,7 @@ class _Search:
             written = mujoco.MjSpec.from_string(text := spec.to_xml())
             written.modelfiledir = spec.modelfiledir
             model = written.compile()
-            self.baseline = self.judge.real_time_factor(self.judge.original, _CAREFUL_SECONDS)
+            self.original_speed = self.baseline.real_time_factor(self.baseline.original, _CAREFUL_SECONDS)
             if (confirmed := self._judged(trial.changes, model, final=True)).verdict != "safe":
                 trial.verdict = f"{confirmed.verdict}, with fresh controls"
                 return None
@@ -116,11 +116,11 @@ class _Search:
         return spec
 
     def _judged(self, changes: list[Change], model: mujoco.MjModel, final: bool = False) -> _Trial:
-        drift = self.judge.drift(model, fresh_controls=final)
+        drift = self.baseline.drift(model, fresh_controls=final)
         options = {key: value for change in changes for key, value in change.options.items()}
         seconds = _CAREFUL_SECONDS if final else _QUICK_SECONDS
-        rate = self.judge.is_stable(model) and self.judge.real_time_factor(model, seconds, **options)
+        rate = self.baseline.is_stable(model) and self.baseline.real_time_factor(model, seconds, **options)
         if not rate:
             return _Trial(changes, "rejected: unstable", False, drift)
         close = all(drift[unit] <= limit * (1 if final else _MARGIN) for unit, limit in MAX_DRIFT.items())
-        return _Trial(changes, "safe" if close else "rejected: drifts", True, drift, rate / self.baseline)
+        return _Trial(changes, "safe" if close else "rejected: drifts", True, drift, rate / self.original_speed)

@@ -30,7 +30,7 @@ class _Motion:
     """Infinite if it blew up."""
 
 
-class Judge:
+class Baseline:
     """All variants get the same controls, each held for `period`. Drift and stability are taken in double precision."""
 
     def __init__(self, original: mujoco.MjModel, backend: str, device: torch.device) -> None:

@@ -15,7 +15,8 @@ from unilab.backends.base import WRITABLE_FIELDS
 from unilab.common.files import replacing, require_version
 from unilab.common.mjmodel import model_field
 from unilab.config.env import Positive
-from unilab.env.scene import Scene, load_model
+from unilab.env.model_files import load_model
+from unilab.env.scene import Scene
 from unilab.errors import ConfigError
 
 DUMP_VERSION = 1

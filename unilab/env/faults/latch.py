@@ -48,14 +48,14 @@ class Latch:
         self.clear()
 
     def columns(self, source: str, spans: Sequence[Span]) -> Tensor:
-        """Name the columns of a tensor that `screen` will see."""
+        """Name the columns of a tensor that `check_finite` will see."""
         start = _first_slot(source) + sum(known == source for known, _ in self._checks.values())
         self._checks |= {start + i: (source, span) for i, span in enumerate(spans)}
         slots = np.repeat(np.arange(start, start + len(spans)), [span.width for span in spans])
         before_physics = source in ("action", "ctrl")  # where total_steps does not count this step yet
         return self._sim.tensor(slots + _SLOTS * before_physics, torch.int64)
 
-    def screen(self, values: Tensor, columns: Tensor) -> bool:
+    def check_finite(self, values: Tensor, columns: Tensor) -> bool:
         """Latch any non-finite entry of `values`, (num_envs, n). Returns False if there surely is none."""
         if values.numel() == 0 or (self._may_branch and math.isfinite(values.sum())):
             return False

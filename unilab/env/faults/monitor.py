@@ -65,7 +65,7 @@ class Monitor:
         """Before a step: report what a copy holds, if it has landed. Never waits."""
         if self._pending and self._copy.landed() and not self._late_warning:
             self._pending = False
-            self._judge(self._copy.array)
+            self._warn_or_raise(self._copy.array)
         self._warn_with_dump(wait=False)
 
     def check(self, report: np.ndarray | None = None) -> Counts:
@@ -73,7 +73,7 @@ class Monitor:
         self._warn_with_dump(wait=True)
         report = self.report().cpu().numpy() if report is None else report
         self._pending = False
-        self._judge(report)
+        self._warn_or_raise(report)
         self._warn_with_dump(wait=True)
         return self._unpack(report).counts
 
@@ -100,12 +100,12 @@ class Monitor:
         counts = Counts(int(ended.sum()), int(diverged.sum()), int(overflowed.sum() + overflowing.sum()))
         return _Report(first, last_divergence, frozen_at, counts, demand.tolist())
 
-    def _judge(self, array: np.ndarray) -> None:
+    def _warn_or_raise(self, array: np.ndarray) -> None:
         report = self._unpack(array)
         if report.first.min() < NO_FAULT:
             raise self._first_fault(report)
         if report.counts != self._readings[-1]:
-            self._judge_counts(report)
+            self._check_rates(report)
         if report.frozen_at.any():
             self._recorder.clear(frozen_until=int(report.frozen_at.max()))
 
@@ -120,7 +120,7 @@ class Monitor:
         error.dump = self.dump(env_ids[0], *((frozen_at, "physics") if 0 < frozen_at < step else (step, source, term)))
         return error
 
-    def _judge_counts(self, report: _Report) -> None:
+    def _check_rates(self, report: _Report) -> None:
         counts, recent = report.counts, self._recent(report.counts)
         episodes = recent.ended + self._cfg.num_envs
         too_many = max(_MIN_EVENTS - 1, self._cfg.max_divergence_rate * episodes)

@@ -36,7 +36,7 @@ _SWITCHES = {
 }
 _FLAGS = {"opt.gravity": "gravity", "actuator_ctrlrange": "clampctrl", "jnt_range": "limit", "dof_damping": "damper"}
 _FLAGS |= {"dof_frictionloss": "frictionloss", "jnt_stiffness": "spring"}
-_OF_CONTACTS = ("friction", "solref", "solimp", "margin", "gap", "adhesion", "surfacevel")
+_CONTACT_PARAMS = ("friction", "solref", "solimp", "margin", "gap", "adhesion", "surfacevel")
 _SHAPED_BY_AN_ASSET = [int(getattr(mujoco.mjtGeom, f"mjGEOM_{name}")) for name in ("PLANE", "HFIELD", "MESH", "SDF")]
 
 
@@ -110,7 +110,7 @@ def warn_if_unused(setting: Randomize, others: Sequence[Randomize], model: mujoc
     elif field in ("body_pos", "body_quat"):
         idle = np.isin(rows, model.jnt_bodyid[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE])
         why = "a free body starts at its qpos. Write that in reset()"
-    elif kind == "geom" and name in _OF_CONTACTS:
+    elif kind == "geom" and name in _CONTACT_PARAMS:
         idle, why = ~colliders(model)[rows], "it does not collide. Name a geom that does"
         if name == "friction" and not idle.all():
             widest = np.maximum(model.geom_condim, (can_collide(model) * model.geom_condim).max(axis=1))[rows]

@@ -97,13 +97,13 @@ class Observations:
             frame = torch.cat([x if x.dtype == torch.float32 else x.float() for x in terms], dim=1)
             return frame if excused is None else frame.masked_fill_(excused.view(-1, *[1] * (frame.ndim - 1)), 0.0)
 
-        # All flat groups are joined and screened together.
+        # All flat groups are joined and checked together.
         flat = join(x if x.ndim == 2 else x.reshape(sim.num_envs, -1) for g in self._flat for x in groups[g].values())
-        self._latch.screen(flat, self._flat_columns)
+        self._latch.check_finite(flat, self._flat_columns)
         frames = dict(zip(self._flat, flat.split(list(self._flat.values()), dim=1), strict=True))
         for group in self._images:
             frames[group] = join(groups[group].values())
-            self._latch.screen(frames[group].sum(dim=(2, 3)), self._columns[group])  # one bad pixel spoils a sum
+            self._latch.check_finite(frames[group].sum(dim=(2, 3)), self._columns[group])  # one bad pixel spoils a sum
         return frames
 
     def _allocate(self, groups: dict[str, dict[str, Tensor]]) -> None:

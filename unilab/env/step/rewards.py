@@ -36,7 +36,7 @@ class Rewards:
         rows = self._rows(terms) if self._agents else list(terms.values())
         weights = torch.stack([context.reward_weight(str(span.term)) for span in self._spans])
         weighted = (stack_as_float(rows) * weights[:, None]).masked_fill_(diverged, 0.0)
-        if self._latch.screen(weighted.T, self._columns):
+        if self._latch.check_finite(weighted.T, self._columns):
             weighted.nan_to_num_(0.0, 0.0, 0.0)
         if not self._agents:
             named = {f"reward/{name}": row for name, row in zip(terms, weighted.unbind(), strict=True)}

@@ -35,7 +35,7 @@ class Segments:
         action: The caller's action, copied here before `act`.
         ctrl: What `act` or `control` leaves for physics.
         ended: The envs that `score` ended, and `restart` starts again.
-        head_start: The steps that are taken off this episode's time limit.
+        time_limit_offset: The steps that are taken off this episode's time limit.
         strict: A bad action reaches the backend untouched, for it to raise.
         reward_terms: The last step's, weighted, if `score` ran eagerly.
         results: What `step` returns besides observations, by name.
@@ -57,7 +57,7 @@ class Segments:
         self.action = store.allocate("env/action", Lifetime.ENV, (task.num_actions,))
         self.ctrl = store.allocate("env/ctrl", Lifetime.ENV, (sim.model.nu,))
         self.ended = store.allocate("env/ended", Lifetime.ENV, dtype=torch.bool)
-        self.head_start = store.allocate("env/head_start", Lifetime.EPISODE, dtype=torch.int64)
+        self.time_limit_offset = store.allocate("env/head_start", Lifetime.EPISODE, dtype=torch.int64)
         self._return = store.allocate("env/return", Lifetime.EPISODE, self.rewards.shape)
         self._target: Tensor | None = None
         self._episode_step, self._total_steps = context.episode_step, context.total_steps
@@ -86,10 +86,10 @@ class Segments:
         result = self._context.call("act", self._task.act, action)
         if hasattr(self._task, "control"):
             self._set_target(result)
-            self.latch.screen(self.action, self._action_columns)
+            self.latch.check_finite(self.action, self._action_columns)
         else:
             self._set_ctrl(result, "act")
-            self.latch.screen(torch.cat([self.action, self.ctrl], dim=1), self._action_and_ctrl_columns)
+            self.latch.check_finite(torch.cat([self.action, self.ctrl], dim=1), self._action_and_ctrl_columns)
         self._context.touches.clear()
 
     def _set_target(self, result: Tensor) -> None:
@@ -101,7 +101,7 @@ class Segments:
     def control(self) -> None:
         assert self._target is not None
         self._set_ctrl(self._context.call("control", self._task.control, self._target.clone()), "control")
-        self.latch.screen(self.ctrl, self._ctrl_columns)
+        self.latch.check_finite(self.ctrl, self._ctrl_columns)
 
     def _set_ctrl(self, ctrl: Tensor, method: str) -> None:
         if not isinstance(ctrl, Tensor) or ctrl.shape != self.ctrl.shape:
@@ -170,7 +170,7 @@ class Segments:
         for name in own.keys() & {"time_limit", *terminations}:
             message = f"truncations() returns {name!r}, which already names another reason to end. Rename it."
             raise TaskError("truncations", message, name)
-        at_limit = self._episode_step + self.head_start >= self.max_steps
+        at_limit = self._episode_step + self.time_limit_offset >= self.max_steps
         return {"time_limit": at_limit} | {name: x != 0 for name, x in own.items()}
 
     def _surely_in_range(self) -> bool:

@@ -13,7 +13,7 @@ from unilab.common.torch_internals import DisableTorchFunction, tree_leaves
 
 ENGINES_RESET = "the engine's reset"
 
-_OF_VELOCITY = ("cvel", "actuator_velocity", "ten_velocity", "qfrc_bias", "qfrc_passive")
+_VELOCITY_FIELDS = ("cvel", "actuator_velocity", "ten_velocity", "qfrc_bias", "qfrc_passive")
 _ONLY_THE_SHAPE = ("__get__", "__len__", "size", "dim", "numel", "untyped_storage")
 
 
@@ -54,7 +54,7 @@ class StaleReads(TorchFunctionMode):
 
     def _inputs(self, name: str, view: Tensor, part: Tensor) -> set[str]:
         """The state fields from which a refresh derives that `part` of a view."""
-        needs_velocity = name in _OF_VELOCITY
+        needs_velocity = name in _VELOCITY_FIELDS
         if name == "sensordata":
             columns = np.array([part.storage_offset() - view.storage_offset()])
             for size, stride in zip(part.shape, part.stride(), strict=True):

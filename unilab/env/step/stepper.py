@@ -7,9 +7,9 @@ import torch
 
 from unilab.config.env import EnvCfg
 from unilab.cuda.graphs import Graphs, Runner, run_eagerly
+from unilab.env.attribute_state import AttributeState
 from unilab.env.faults.monitor import Counts, Monitor
 from unilab.env.faults.recorder import Recorder
-from unilab.env.loose_state import LooseState
 from unilab.env.randomization.randomizer import Randomizer
 from unilab.env.scene import Scene
 from unilab.env.step.context import StepContext
@@ -34,7 +34,7 @@ class Stepper:
     graphs: Graphs
     run_part: Callable[[str, Callable[[], None]], None] = lambda name, work: work()
     """Runs each segment and each call of the backend. `unilab bench` puts a clock around them here."""
-    loose_state: LooseState = dataclasses.field(init=False)
+    attribute_state: AttributeState = dataclasses.field(init=False)
     closed: bool = False
 
     def __post_init__(self) -> None:
@@ -142,7 +142,7 @@ class Stepper:
 
     def stagger_time_limits(self) -> None:
         """Bring the running episodes' limits forward at random, so that envs do not all reset together for ever."""
-        self.segments.head_start.copy_(self.sim.randint(0, self.segments.max_steps, self.sim.num_envs))
+        self.segments.time_limit_offset.copy_(self.sim.randint(0, self.segments.max_steps, self.sim.num_envs))
 
     def named_stats(
         self, counts: Counts, step_sums: Sequence[float], episode_sums: Sequence[float]

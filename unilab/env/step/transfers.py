@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def deliver(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+def copy_to(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     """Copies of `tensors` on `device`, each with memory of its own."""
     if next(iter(tensors.values())).device != device:
         tensors = transfer_packed(tensors, device)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unilab.common.tensor_dicts import with_prefixes
 from unilab.config.training import DistillCfg
 from unilab.env.layout import Layout
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError
-from unilab.learning.algos.learner import prefixed
 from unilab.learning.algos.on_policy import OnPolicy
 from unilab.learning.networks.models import Actor
 from unilab.learning.networks.transfer import group_with, term_columns, term_shape
@@ -34,7 +34,7 @@ class Distill(OnPolicy):
         self._frames = {group: zeros(*layout.shapes[group]) for group in teacher.groups if layout.history[group] > 1}
         self._started = zeros() == 0
         self._memory["teacher"] = tuple(zeros(size) for size in teacher.memory_sizes.values())
-        self._capture(prefixed(frames=self._frames), teacher=teacher)
+        self._capture(with_prefixes(frames=self._frames), teacher=teacher)
 
     def _record_choice(self, mean: Tensor) -> None:
         obs = {group: self._teachers_view(group) for group in self._places}

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unilab.common.tensor_dicts import with_prefixes, without_prefix
 from unilab.config.training import AlgoCfg, MultiAgentSacCfg
 from unilab.env.layout import Layout, from_plain
-from unilab.env.saved_state import under
 from unilab.env.torch_env import TorchEnv
-from unilab.learning.algos.learner import prefixed
 from unilab.learning.algos.sac import Sac
 from unilab.learning.algos.sac_agent import Outcome, SacAgent, TrainedActor
 from unilab.learning.networks.builtin import Memory
@@ -63,12 +62,12 @@ class IndependentSac(Sac):
         return {f"{tag}/{name}": value for name, agent in pairs for tag, value in agent.update().items()}
 
     def weights(self) -> dict[str, Tensor]:
-        return prefixed(**{key.removesuffix("_state_dict"): self.shared_state()[key] for key in _NETWORKS})
+        return with_prefixes(**{key.removesuffix("_state_dict"): self.shared_state()[key] for key in _NETWORKS})
 
     def shared_state(self) -> dict[str, Any]:
         """The networks' weights are also there by role, each name after its agent's number."""
         states = [agent.shared_state() for agent in self.agents]
-        by_role = {key: prefixed(**{str(index): x[key] for index, x in enumerate(states)}) for key in _NETWORKS}
+        by_role = {key: with_prefixes(**{str(index): x[key] for index, x in enumerate(states)}) for key in _NETWORKS}
         return by_role | {"agents": states}
 
     def own_state(self) -> dict[str, Any]:
@@ -80,7 +79,7 @@ class IndependentSac(Sac):
 
     def start_from(self, role: str, weights: Weights, inputs: Inputs) -> None:
         for index, agent in enumerate(self.agents):
-            agent.take(role, under(f"{index}.", dict(weights)))
+            agent.take(role, without_prefix(f"{index}.", weights))
 
 
 class _Mean(nn.Module):
@@ -99,7 +98,7 @@ class TrainedTeam(Actor):
         assert isinstance(cfg, MultiAgentSacCfg)
         batchers = batchers_for(layout, cfg.share_weights)
         members = [
-            _Mean(TrainedActor(_as_one_agent(layout, batcher), cfg, under(f"{index}.", dict(weights))))
+            _Mean(TrainedActor(_as_one_agent(layout, batcher), cfg, without_prefix(f"{index}.", weights)))
             for index, batcher in enumerate(batchers)
         ]
         self.team, self.groups, self.memory_sizes = Team(members, batchers, action_order(layout)), [*layout.agents], {}

@@ -3,14 +3,14 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unilab.common.memory import free_memory
-from unilab.config.training import AlgoCfg, builtin_options, is_per_agent, own_network, roles_of
+from unilab.config.training import AlgoCfg, builtin_options, custom_network, is_per_agent, roles_of
 from unilab.env.in_place import InPlaceEnv
 from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError, TrainingError
@@ -88,7 +88,7 @@ class Learner(ABC):
 
 def require_room_for_networks(env: TorchEnv, cfg: AlgoCfg, copies: int) -> None:
     """Of the built-in ones. Each weight also has a gradient, Adam's two moments, and copies in a checkpoint."""
-    sizes = {role: builtin_options(cfg, role) for role in roles_of(cfg) if not own_network(cfg, role)}
+    sizes = {role: builtin_options(cfg, role) for role in roles_of(cfg) if not custom_network(cfg, role)}
     weights = 0
     for role, own in sizes.items():
         inputs, before = 0, weights
@@ -108,7 +108,3 @@ def require_room_for_networks(env: TorchEnv, cfg: AlgoCfg, copies: int) -> None:
             f"them needs about {needed / 2**30:,.1f} GiB of memory on {env.device}, where {free / 2**30:,.1f} GiB is "
             "free. Make the layers narrower, or the observations smaller."
         )
-
-
-def prefixed(**parts: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {f"{prefix}.{name}": x for prefix, part in parts.items() for name, x in part.items()}

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 
 from unilab.common.memory import require_memory
+from unilab.common.tensor_dicts import with_prefixes
 from unilab.config.training import OnPolicyCfg, roles_of
 from unilab.cuda.graphs import Graphs, Runner, State
 from unilab.env.torch_env import TorchEnv
-from unilab.learning.algos.learner import Learner, Report, prefixed, require_room_for_networks
+from unilab.learning.algos.learner import Learner, Report, require_room_for_networks
 from unilab.learning.algos.optimizer import Adam
 from unilab.learning.algos.rollout import Minibatch, Rollout
+from unilab.learning.networks.custom import NetworkWatch
 from unilab.learning.networks.models import Model, Normalizer, make_actor, make_critic, shapes_seen_by
-from unilab.learning.networks.own import NetworkWatch
 from unilab.learning.networks.transfer import Inputs, Weights, transfer
 from unilab.learning.ranks import Ranks
 
@@ -216,11 +217,11 @@ class OnPolicy(Learner):
             return
         step, steps = self.in_place, min(2, self.cfg.steps_per_env)
         outcomes = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
-        outcomes |= prefixed(obs=step.obs, final_obs=step.final_obs)
+        outcomes |= with_prefixes(obs=step.obs, final_obs=step.final_obs)
         live = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)} | self.weights() | outcomes
-        live |= prefixed(rollout=self.rollout.tensors(steps), optimizer=self.optimizer.tensors())
-        live |= prefixed(means=self._means, variances=self._variances) | (also or {})
-        live |= prefixed(**{f"{role}.network": dict(network.named_buffers()) for role, network in own.items()})
+        live |= with_prefixes(rollout=self.rollout.tensors(steps), optimizer=self.optimizer.tensors())
+        live |= with_prefixes(means=self._means, variances=self._variances) | (also or {})
+        live |= with_prefixes(**{f"{role}.network": dict(network.named_buffers()) for role, network in own.items()})
         live |= {"action": step.action, "gradients": self.optimizer.gradients}
         for kind, memories in {"memory": self._memory, "first memory": self._first_memory}.items():
             live |= {f"{kind} {i} of the {role}": x for role in memories for i, x in enumerate(memories[role])}
@@ -256,7 +257,7 @@ class OnPolicy(Learner):
         load(untouched)
 
     def weights(self) -> dict[str, Tensor]:
-        return prefixed(**{role: model.state_dict() for role, model in self._models.items()})
+        return with_prefixes(**{role: model.state_dict() for role, model in self._models.items()})
 
     def shared_state(self) -> dict[str, Any]:
         networks = {f"{role}_state_dict": dict(model.state_dict()) for role, model in self._models.items()}

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from unilab.learning.algos.learner import prefixed
+from unilab.common.tensor_dicts import with_prefixes
 
 _STATE = ("exp_avg", "exp_avg_sq", "step")
-_USUAL: dict[str, Any] = {
+_HYPERPARAMETERS: dict[str, Any] = {
     "beta1": 0.9,
     "beta2": 0.999,
     "eps": 1e-8,
@@ -29,7 +29,7 @@ class Adam:
 
     def __init__(self, networks: Mapping[str, nn.Module], learning_rate: float, max_norm: float, extra: int) -> None:
         trained = {role: {k: x for k, x in net.named_parameters() if x.requires_grad} for role, net in networks.items()}
-        self._parameters = prefixed(**trained)
+        self._parameters = with_prefixes(**trained)
         self._max_norm, weights = max_norm, list(self._parameters.values())
         self.learning_rate = weights[0].new_full((), learning_rate)
         self._state = {
@@ -51,8 +51,18 @@ class Adam:
             gradient *= (self._max_norm / (gradient.norm() + 1e-6)).clamp_(max=1.0)
         means, squares, steps = ([state[key] for state in self._state.values()] for key in _STATE)
         weights = list(self._parameters.values())
-        adam(weights, self._by_parameter, means, squares, [], steps, fused=True, lr=self.learning_rate, **_USUAL)
+        adam(
+            weights,
+            self._by_parameter,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            lr=self.learning_rate,
+            **_HYPERPARAMETERS,
+        )
 
     def tensors(self) -> dict[str, Tensor]:
         """All that a checkpoint needs, live."""
-        return {"learning_rate": self.learning_rate, **prefixed(**self._state)}
+        return {"learning_rate": self.learning_rate, **with_prefixes(**self._state)}

@@ -13,17 +13,15 @@ from rsl_rl.models import CNNModel, MLPModel, QCNNModel, QMLPModel
 from tensordict import TensorDict
 from torch import Tensor
 
-from unilab.config.training import AlgoCfg, SacCfg, builtin_options
+from unilab.common.tensor_dicts import with_prefixes
+from unilab.config.training import ROLES, AlgoCfg, SacCfg, builtin_options
 from unilab.env.layout import Layout
 from unilab.errors import ConfigError
-from unilab.learning.algos.learner import prefixed
 from unilab.learning.algos.replay_buffer import load_replay, save_replay
 from unilab.learning.networks.builtin import Memory
 from unilab.learning.networks.models import Actor, shapes_seen_by
 from unilab.learning.networks.transfer import Inputs, Weights, spread
 from unilab.learning.ranks import Ranks
-
-_ROLES = ("actor", "critic")
 
 
 class Outcome(NamedTuple):
@@ -61,9 +59,9 @@ class SacAgent:
         settings = {
             "algorithm": algorithm,
             "num_steps_per_env": cfg.steps_per_env,
-            "obs_groups": {role: list(shapes_seen_by(role, layout, cfg)) for role in _ROLES},
+            "obs_groups": {role: list(shapes_seen_by(role, layout, cfg)) for role in ROLES},
             "multi_gpu": {"global_rank": ranks.rank, "world_size": ranks.size} if ranks.size > 1 else None,
-            **{role: _network_settings(layout, cfg, role) for role in _ROLES},
+            **{role: _network_settings(layout, cfg, role) for role in ROLES},
         }
         sizes = SimpleNamespace(num_envs=self._num_envs, num_actions=layout.num_actions)
         with contextlib.redirect_stdout(io.StringIO()):  # it prints its networks
@@ -92,7 +90,7 @@ class SacAgent:
 
     def weights(self) -> dict[str, Tensor]:
         saved = self.alg.save()
-        return prefixed(**{role: saved[f"{role}_state_dict"] for role in _ROLES})
+        return with_prefixes(**{role: saved[f"{role}_state_dict"] for role in ROLES})
 
     def share_weights(self) -> None:
         self.alg.broadcast_parameters()  # the target critics too

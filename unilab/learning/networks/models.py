@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from unilab.config.training import AlgoCfg, MultiAgentCfg, OnPolicyCfg, builtin_options, is_per_agent, own_network
+from unilab.config.training import AlgoCfg, MultiAgentCfg, OnPolicyCfg, builtin_options, custom_network, is_per_agent
 from unilab.env.layout import Layout, groups_seen_by
 from unilab.learning.networks.builtin import FeedForward, Memory, Recurrent, Shapes
-from unilab.learning.networks.own import build_network
+from unilab.learning.networks.custom import build_network
 from unilab.learning.networks.team import Team, action_order, batchers_for
 
 MIN_SCALE = 0.01
@@ -169,7 +169,7 @@ def _parts(
 
 
 def _network(cfg: OnPolicyCfg, role: str, shapes: Shapes, outputs: int, device: torch.device) -> nn.Module:
-    if cls := own_network(cfg, role):
+    if cls := custom_network(cfg, role):
         return build_network(cls, role, shapes, outputs, getattr(cfg, f"{role}_options"), device)
     if memory := {key: getattr(cfg, key) for key in ("rnn", "rnn_size") if getattr(cfg, "rnn", None)}:
         return Recurrent(shapes, outputs, **vars(builtin_options(cfg, role)), **memory)

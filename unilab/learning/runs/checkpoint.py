@@ -18,8 +18,8 @@ from torch import Tensor
 from unilab.common.files import require_version
 from unilab.config.validation import Settings
 from unilab.env.layout import PlainLayout
+from unilab.env.model_files import load_model
 from unilab.env.saved_state import EnvState
-from unilab.env.scene import load_model
 from unilab.errors import ConfigError
 from unilab.learning.runs.migrations import from_version_1, with_later_settings
 

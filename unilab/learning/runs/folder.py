@@ -69,9 +69,9 @@ class RunFolder:
             candidate = _new_folder(claimed)
             self.close()
             self._claim(candidate)
-            log.warning("The run's folder is gone. Training carries on in a new one, %s.", candidate)
+            log.warning("The run's folder is gone. Training continues in a new one, %s.", candidate)
         if candidate is linked:
-            log.warning("The run's folder was moved. Training carries on in %s.", candidate)
+            log.warning("The run's folder was moved. Training continues in %s.", candidate)
         self._path = candidate
         return candidate
 

@@ -12,7 +12,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from unilab.common.files import replacing
 from unilab.config.validation import Settings
-from unilab.errors import ConfigError
+from unilab.errors import ConfigError, missing_extra
 from unilab.learning.runs.checkpoint import History, columns_of
 from unilab.learning.runs.folder import RunFolder
 
@@ -27,9 +27,7 @@ _PANELS = {
 
 def require_wandb() -> None:
     if not find_spec("wandb"):
-        raise ConfigError(
-            'wandb= needs an extra. In the clone, run `uv sync --extra wandb` or `pip install ".[wandb]"`.'
-        )
+        raise ConfigError(missing_extra("wandb=", "wandb", "wandb"))
 
 
 class Logs:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from unilab.config.training import AlgoCfg, algo_cfg, own_network, roles_of
+from unilab.config.training import AlgoCfg, algo_cfg, custom_network, roles_of
 from unilab.config.user_files import file_in, run_file
 from unilab.config.validation import Settings
 from unilab.errors import ConfigError
@@ -69,7 +69,7 @@ def stored_algo(settings: Settings, actor: NetworkSource | None) -> AlgoCfg:
 
 
 def with_classes(cfg: AlgoCfg, networks: Networks) -> AlgoCfg:
-    return dataclasses.replace(cfg, **{x: networks[x].cls for x in roles_of(cfg) if own_network(cfg, x)})  # type: ignore[arg-type]
+    return dataclasses.replace(cfg, **{x: networks[x].cls for x in roles_of(cfg) if custom_network(cfg, x)})  # type: ignore[arg-type]
 
 
 def remember(run_id: str, networks: Networks) -> None:

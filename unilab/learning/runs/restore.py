@@ -16,7 +16,7 @@ from unilab.env.layout import PlainLayout, to_plain
 from unilab.env.saved_state import load_curriculum, load_state, save_state
 from unilab.env.scene import rebuilding
 from unilab.env.torch_env import TorchEnv, stepper_of
-from unilab.errors import ConfigError
+from unilab.errors import ConfigError, one_line
 from unilab.learning.networks.models import input_groups
 from unilab.learning.runs.checkpoint import Checkpoint, RankState
 from unilab.learning.runs.saved_settings import SavedTask
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # A change in any of these makes other episodes, which a saved state cannot continue.
-_OF_THE_EPISODES = ("backend", "num_envs", "seed", "sim_dt", "decimation", "randomize", "action_delay")
+_EPISODE_SETTINGS = ("backend", "num_envs", "seed", "sim_dt", "decimation", "randomize", "action_delay")
 
 
 def restore_env(checkpoint: Checkpoint, saved: SavedTask, cfg: EnvCfg, roles: Sequence[str]) -> TorchEnv:
@@ -71,7 +71,7 @@ def continue_curriculum(checkpoint: Checkpoint, env: TorchEnv, rank: int = 0) ->
     others = [name for name in names if name != "env/total_steps"]
     if others or (names and stepper_of(env).context.reads_total_steps):
         stage = ", ".join([f"sim.total_steps={int(env.sim.total_steps)}", *others])
-        log.info("The curriculum carries on from the checkpoint's stage: %s.", stage)
+        log.info("The curriculum continues from the checkpoint's stage: %s.", stage)
 
 
 def rank_state(learner: "Learner") -> RankState:
@@ -100,7 +100,7 @@ def resume(checkpoint: Checkpoint, saved: SavedTask, cfg: TrainCfg, learner: "Le
     """Load the checkpoint, and then apply the settings that differ from those that it was saved under."""
     env, ranks, settings = learner.env, learner.ranks, plain(learner.env.cfg, "env")
     own = checkpoint.ranks[ranks.rank % len(checkpoint.ranks)]
-    changes = [f"env.{key}" for key in _OF_THE_EPISODES if settings[key] != checkpoint.config["env"][key]]
+    changes = [f"env.{key}" for key in _EPISODE_SETTINGS if settings[key] != checkpoint.config["env"][key]]
     changes += saved.changes
     changes += ["the number of ranks"] if len(checkpoint.ranks) != ranks.size else []
     changes += ["the kind of device"] if own["generators"].keys() != {"cpu", env.device.type} else []
@@ -115,13 +115,13 @@ def resume(checkpoint: Checkpoint, saved: SavedTask, cfg: TrainCfg, learner: "Le
             load_state(stepper_of(env), own["env"])
             set_generator_states(own["generators"], env.device)
     except (RuntimeError, KeyError, ValueError) as error:
-        raise misfit(checkpoint, error) from None
+        raise mismatch_error(checkpoint, error) from None
     if cfg.algo.learning_rate != checkpoint.config["algo"]["learning_rate"]:
         learner.set_learning_rate(cfg.algo.learning_rate)
 
 
-def misfit(checkpoint: Checkpoint, error: Exception) -> ConfigError:
-    cause = " ".join(str(error).split())[:200]
+def mismatch_error(checkpoint: Checkpoint, error: Exception) -> ConfigError:
+    cause = one_line(error)[:200]
     return ConfigError(
         f"{checkpoint.path} does not fit its task ({cause}). Undo any edits, or name another checkpoint."
     )

@@ -11,7 +11,8 @@ from unilab.config.resolver import combined, env_cfg
 from unilab.config.task_registry import TaskSource
 from unilab.config.task_settings import TaskSettings, class_defaults, create_task, plain_settings, setting_names
 from unilab.config.validation import Settings, plain
-from unilab.env.scene import build_scene, model_bytes, rebuilding
+from unilab.env.model_files import model_bytes
+from unilab.env.scene import build_scene, rebuilding
 from unilab.env.task import Task
 from unilab.errors import ConfigError
 from unilab.learning.runs.checkpoint import Checkpoint
@@ -28,7 +29,7 @@ class SavedTask(NamedTuple):
     inferred: Settings
     """As under "inferred" in a checkpoint's config."""
     changes: list[str]
-    """What differs in the task, in words. Episodes cannot carry on over any of it."""
+    """What differs in the task, in words. Episodes cannot continue over any of it."""
     changes_scene: bool
     is_edited: bool
     """Its code, or a file that it reads, differs from the run's."""

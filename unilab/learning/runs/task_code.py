@@ -14,7 +14,7 @@ from unilab.learning.runs.class_code import name_and_code
 _handed_over: dict[str, type[TaskSettings] | TaskSettings] = {}  # in this process, by the run's id
 
 
-def made_findable(source: TaskSource) -> TaskSource:
+def with_import_path(source: TaskSource) -> TaskSource:
     """With the name and the code to store or, failing those, with what a later load needs to be given."""
     if source.name:
         return source
@@ -57,9 +57,9 @@ def stored_task(checkpoint: Checkpoint) -> TaskSource:
     raise ConfigError(f"Cannot find the task of {checkpoint.path}: {needs}")
 
 
-def stand_in_for(checkpoint: Checkpoint, task: TaskChoice) -> TaskSource:
+def replacement_task(checkpoint: Checkpoint, task: TaskChoice) -> TaskSource:
     """The task that the user has named for a run. Only one of their own can be replaced."""
-    config, source = checkpoint.config, made_findable(find_task(task))
+    config, source = checkpoint.config, with_import_path(find_task(task))
     is_the_users = file_in(config["task_class"]) or checkpoint.run.get("to_load") or ":" not in config["task_class"]
     is_shipped = (source.name or "").startswith("unilab.tasks.")
     is_the_same = source.name == config["task_class"] and (not isinstance(task, str) or task == config["task_name"])

@@ -22,7 +22,7 @@ def checked_frames(recording: Recording, robot: Skeleton, quat_order: QuatOrder 
     for frame, column in np.argwhere(~np.isfinite(frames))[:1]:
         value = "NaN" if np.isnan(frames[frame, column]) else "an infinite value"
         problem = f"column {column + 1}, for {robot.label(column)}, has {value}"
-        raise ConfigError(f"{recording.where(frame)}: {problem}. Mend that frame, or cut the motion before it.")
+        raise ConfigError(f"{recording.where(frame)}: {problem}. Fix that frame, or cut the motion before it.")
     _require_radians(recording, robot)
     lengths = np.linalg.norm(frames[:, 3:7], axis=1)
     for frame in np.flatnonzero(np.abs(lengths - 1) > 0.1)[:1]:
@@ -50,7 +50,7 @@ def _require_radians(recording: Recording, robot: Skeleton) -> None:
         raise ConfigError(
             f"{recording.where(frame)}: {robot.label(column)} is at {frames[frame, column]:.4g}, and its range is "
             f"{low[column]:.3g} to {high[column]:.3g} rad. If the angles are in degrees, convert them to radians. "
-            "If not, mend that value."
+            "If not, fix that value."
         )
 
 

@@ -77,7 +77,7 @@ def _read_csv(path: Path, fps: float | None, robot: Skeleton) -> Recording:
                 if None in values:
                     column = values.index(None)
                     problem = f"column {column + 1} has {cells[column][:40]!r}, which is not a number"
-                    raise ConfigError(f"{path}, row {reader.line_num}: {problem}. Mend or remove that row.")
+                    raise ConfigError(f"{path}, row {reader.line_num}: {problem}. Fix or remove that row.")
                 numbers.extend(x for x in values if x is not None)
                 lines.append(reader.line_num)
                 _require_short(path, len(lines), fps)
@@ -176,7 +176,7 @@ def _require_width(where: str, count: int, robot: Skeleton) -> None:
     if count != (width := len(robot.standing)):
         raise ConfigError(
             f"{where} has {count} columns, and this robot needs {width}: the base's position (3) and quaternion (4), "
-            f"then {width - 7} for the joints from {robot.names[0]} to {robot.names[-1]}. Mend the file, or set "
+            f"then {width - 7} for the joints from {robot.names[0]} to {robot.names[-1]}. Fix the file, or set "
             "task.robot to the robot that it was made for."
         )
 

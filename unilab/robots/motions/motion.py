@@ -38,7 +38,7 @@ class Motion:
         frames, changes = checked_frames(recording, robot, quat_order), list(recording.changes)
         flips = np.einsum("ij,ij->i", frames[1:, 3:7], frames[:-1, 3:7]) < 0
         frames[1:, 3:7] *= np.cumprod(1 - 2 * flips)[:, None]
-        changes += [f"the quaternion's sign flipped {flips.sum()} times, and was mended"] if flips.any() else []
+        changes += [f"the quaternion's sign flipped {flips.sum()} times, and was fixed"] if flips.any() else []
         return cls(frames, 1 / recording.fps, tuple(changes)).resampled(robot, dt).grounded(robot)
 
     def resampled(self, robot: Skeleton, dt: float) -> "Motion":

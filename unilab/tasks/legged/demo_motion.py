@@ -9,7 +9,7 @@ from unilab.errors import ConfigError
 from unilab.robots import anatomy
 from unilab.robots.motions.motion import Motion
 from unilab.robots.motions.skeleton import Skeleton
-from unilab.tasks.legged.gait import swing_groups, usual_gait
+from unilab.tasks.legged.gait import default_gait, swing_groups
 
 _SWAY_SECONDS, _STRIDES, _REST_SECONDS = 2.5, 5, 0.5
 _DT = 0.02  # s
@@ -21,7 +21,7 @@ def demo_motion(robot: Skeleton, num_feet: int, height: float) -> Motion:
         raise ConfigError("No motion can be generated for a robot with closed chains. Give one with task.motion=FILE.")
     sites = [model.site(f"unilab_foot{index}").id for index in range(num_feet)]
     robot.pose(robot.standing)
-    feet, (speed, stride, lift) = data.site_xpos[sites].copy(), usual_gait(height, num_feet)
+    feet, (speed, stride, lift) = data.site_xpos[sites].copy(), default_gait(height, num_feet)
     groups, step = swing_groups(feet - feet.mean(axis=0)), 0.4 * speed * stride
     frames, seconds = [], _SWAY_SECONDS + (_STRIDES + 0.5) * stride + _REST_SECONDS
     for time in np.arange(0, seconds, _DT):

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 
-def usual_gait(height: float, num_feet: int) -> tuple[float, float, float]:
+def default_gait(height: float, num_feet: int) -> tuple[float, float, float]:
     """The top speed in m/s, the seconds of a stride, and the swing height in m."""
     pendulum_time = math.sqrt(height / 9.81)
     if num_feet > 2:

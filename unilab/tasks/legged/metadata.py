@@ -27,9 +27,9 @@ _FADING = (
 def describe_velocity(task: "Velocity", model: mujoco.MjModel, start_xy: list[float], clip: float) -> dict[str, Any]:
     stand, site, joints = model.key(STAND).qpos, model.site(IMU), task.joints
     imu = {"body": task.base, "pos": site.pos.tolist(), "quat": site.quat.tolist()}
-    pose = stand[task.positions.tolist()].tolist()
-    scan = {"points": task.scan_points.tolist(), "offset": task.tall, "void_depth": task.void_depth}
-    clock = {"units": "1", "formula": _CLOCK, "period": task.stride}
+    pose = stand[task._qpos_indices.tolist()].tolist()
+    scan = {"points": task.scan_points.tolist(), "offset": task._standing_height, "void_depth": task.void_depth}
+    clock = {"units": "1", "formula": _CLOCK, "period": task._gait_seconds}
     if task.can_stand:
         clock |= {"formula": f"{_CLOCK}, {_FADING}", "stop_below": STOP_BELOW, "stopping_seconds": STOPPING_SECONDS}
     last_action = {"joints": joints, "units": "1", "formula": "the last output, within ±clip"}

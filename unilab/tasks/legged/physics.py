@@ -8,7 +8,7 @@ import numpy as np
 
 from unilab.errors import ConfigError
 from unilab.robots import time_step
-from unilab.robots.anatomy import is_free
+from unilab.robots.anatomy import connected_bodies, is_free
 from unilab.tasks.ground import EVERYTHING, add_ground, bounds, ground_geoms
 
 CONTROL_PERIOD = 0.02  # s
@@ -22,12 +22,8 @@ def require_free_to_walk(model: mujoco.MjModel, base: int) -> None:
     for flag in ("sensor", "contact", "constraint", "actuation", "gravity"):
         if model.opt.disableflags & getattr(mujoco.mjtDisableBit, f"mjDSBL_{flag.upper()}"):
             raise ConfigError(f'The model has <flag {flag}="disable"/>, which walking needs. Remove that.')
-    ties = np.isin(model.eq_type, [int(mujoco.mjtEq.mjEQ_CONNECT), int(mujoco.mjtEq.mjEQ_WELD)]) & model.eq_active0
-    for tie in np.flatnonzero(ties):
-        ends = np.array([model.eq_obj1id[tie], model.eq_obj2id[tie]])
-        roots = model.body_rootid[
-            model.site_bodyid[ends] if model.eq_objtype[tie] == mujoco.mjtObj.mjOBJ_SITE else ends
-        ]
+    for tie, bodies in connected_bodies(model):
+        roots = model.body_rootid[bodies]
         other = roots[roots != base]
         if len(other) == 1 and not is_free(model, other[0]):
             name = model.equality(tie).name or f"number {tie}"

@@ -1,12 +1,10 @@
 """`LeggedTask`: a task's settings for its robot, and the `build` that infers those left out."""
 
 import logging
-import math
 import re
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import mujoco
 import numpy as np
@@ -19,10 +17,11 @@ from unilab.errors import ConfigError, suggest
 from unilab.robots import actuators, anatomy, editing, legs, stance
 from unilab.robots.actuators import Damping, Stiffness
 from unilab.robots.loading import absolute, read_robot
-from unilab.robots.motors import SHORTEST_STEP, STIFFNESS_COLUMN, Motors, set_delays, set_limits
+from unilab.robots.motors import SHORTEST_STEP, Motors, set_delays, set_limits
 from unilab.robots.names import PerJoint, per_joint
 from unilab.tasks.ground import FLOOR, VOID_DEPTH, add_floor, ground_geoms
 from unilab.tasks.legged import physics, sensors
+from unilab.tasks.legged.randomization import default_randomization
 from unilab.tasks.legged.servos import infer_servos
 from unilab.tasks.legged.stance_check import SECONDS, ankle_trim, stance_problem
 from unilab.tasks.terrain import Terrain
@@ -133,7 +132,7 @@ class LeggedTask(Task):
         model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT  # this model only serves to measure
         for sensor in () if self.keep_sensors else list(spec.sensors):
             spec.delete(sensor)
-        unwanted = f"sensors ({model.nsensor}) and " * (not self.keep_sensors)
+        unwanted = "" if self.keep_sensors else f"sensors ({model.nsensor}) and "
         report = {
             "base": f"{self.base}, of a robot of {model.body_subtreemass[base]:.3g} kg",
             "removed": f"the model's {unwanted}keyframes ({model.nkey})",
@@ -272,11 +271,13 @@ class LeggedTask(Task):
         report["colliders"] += "are off (task.collisions=all keeps them)" if self.collisions == "feet" else "are on"
         report["colliders"] += f", since {overlap} overlap when it stands" if overlap else ""
         if self.randomize is None:
-            self.randomize = _usual_randomization(draft, [geom.name for geom in feet], self.height or 0)
+            self.randomize = default_randomization(
+                spec, model, draft.base, [geom.name for geom in feet], self.height or 0
+            )
         sized = [x.names for x in self.randomize if x.field == "geom_size"]
         if any(re.fullmatch(x, name) for x in sized for name in solid):
             message = (
-                "Ground heights are surveyed once, and do not follow a random geom_size. Name only the robot's geoms."
+                "Ground heights are measured once, and do not follow a random geom_size. Name only the robot's geoms."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         report["randomize"] = ", ".join(f"{x.field} {x.op} {list(x.range)}" for x in self.randomize) or "nothing"
@@ -317,34 +318,3 @@ def standing(model: mujoco.MjModel) -> mujoco.MjData:
 def _drives_another_robot(model: mujoco.MjModel, actuator: int, base: int) -> bool:
     on_joint = model.actuator_trntype[actuator] == mujoco.mjtTrn.mjTRN_JOINT
     return bool(on_joint and model.body_rootid[model.jnt_bodyid[model.actuator_trnid[actuator, 0]]] != base)
-
-
-def _usual_randomization(draft: _Draft, soles: Sequence[str], height: float) -> list[Randomize]:
-    shift, model = round(0.03 * math.sqrt(height), 4), draft.model
-    trunk = int(np.argmax(model.body_mass * (model.body_weldid == draft.base)))  # a URDF's root is often a bare frame
-    trunk = trunk if model.body_mass[draft.base] < 0.05 * model.body_mass[trunk] else draft.base
-    return [
-        Randomize(field="geom_friction", names=_any_of(soles), range=(0.7, 1.3)),
-        *_stiffness_randomization(draft.spec),
-        Randomize(field="body_mass", range=(0.9, 1.1), when="startup"),
-        Randomize(
-            field="body_ipos", names=_any_of([model.body(trunk).name]), op="add", range=(-shift, shift), when="startup"
-        ),
-    ]
-
-
-def _stiffness_randomization(spec: mujoco.MjSpec) -> list[Randomize]:
-    """A motor with a top speed keeps its stiffness in another column."""
-    usual: dict[str, Any] = {"field": "actuator_gainprm", "range": (0.9, 1.1)}
-    limited = [x.gaintype == mujoco.mjtGain.mjGAIN_DCMOTOR for x in spec.actuators]
-    if not any(limited):
-        return [Randomize(**usual)]
-    groups: dict[int, list[str]] = {}
-    for actuator, is_limited in zip(spec.actuators, limited, strict=True):
-        actuator.name = actuator.name or f"unilab_{actuator.target}"
-        groups.setdefault(STIFFNESS_COLUMN * is_limited, []).append(actuator.name)
-    return [Randomize(**usual, names=_any_of(names), columns=(column,)) for column, names in groups.items()]
-
-
-def _any_of(names: Sequence[str]) -> str:
-    return "|".join(map(re.escape, names))

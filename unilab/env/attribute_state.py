@@ -19,7 +19,7 @@ Stored = tuple[str, Any]
 """A kind, and contents that load with `weights_only=True`."""
 
 
-class LooseState:
+class AttributeState:
     """It works on the objects that the task had when its env was built, so a load never writes into another."""
 
     def __init__(self, context: StepContext) -> None:

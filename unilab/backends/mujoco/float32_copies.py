@@ -1,4 +1,4 @@
-"""Float32 mirrors of the C engine's float64 arrays, and the writes that travel back through them."""
+"""Float32 copies of the C engine's float64 arrays, and the writes that travel back through them."""
 
 from typing import NamedTuple
 
@@ -10,46 +10,46 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from unilab.backends.base import masked_copy_
 
 
-class Mirror(NamedTuple):
+class Float32Copy(NamedTuple):
     engine: np.ndarray
     array: np.ndarray
     tensor: Tensor
     """Shares its memory with `array`."""
 
     @classmethod
-    def of(cls, engine: np.ndarray) -> "Mirror":
+    def of(cls, engine: np.ndarray) -> "Float32Copy":
         array = engine.astype(np.float32, order="C")
         return cls(engine, array, torch.from_numpy(array))
 
 
-class Writes:
-    """Values are written to the mirrors, and reach the engine before its next call."""
+class PendingWrites:
+    """Values are written to the copies, and reach the engine before its next call."""
 
     def __init__(self, num_envs: int) -> None:
-        self._pending: dict[str, Mirror] = {}
-        self._recorded: dict[str, Mirror] = {}  # a replay writes to these unseen
+        self._pending: dict[str, Float32Copy] = {}
+        self._recorded: dict[str, Float32Copy] = {}  # a replay writes to these unseen
         self._mask = torch.zeros(num_envs, dtype=torch.bool)
         self._envs = self._mask.numpy()
 
-    def add(self, name: str, mirror: Mirror, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
+    def add(self, name: str, field: Float32Copy, values: Tensor, mask: Tensor, columns: slice = slice(None)) -> None:
         if is_in_torch_dispatch_mode():  # it is being recorded or checked, so it must be torch's work, of a fixed shape
-            self._recorded[name] = mirror
-            masked_copy_(mirror.tensor, values, mask, columns)
+            self._recorded[name] = field
+            masked_copy_(field.tensor, values, mask, columns)
             self._mask |= mask
             return
-        self._pending[name] = mirror
+        self._pending[name] = field
         ids = mask.numpy().nonzero()[0]
-        mirror.array[ids if columns == slice(None) else (ids, columns)] = values.numpy(force=True)[ids]
+        field.array[ids if columns == slice(None) else (ids, columns)] = values.numpy(force=True)[ids]
         self._envs[ids] = True
 
     def flush(self) -> tuple[np.ndarray, list[str]]:
         """Returns the envs and the fields that were written to."""
         ids = self._envs.nonzero()[0]
         self._envs[ids] = False
-        mirrors, self._pending = self._recorded | self._pending if ids.size else {}, {}
-        for engine, array, _ in mirrors.values():
+        copies, self._pending = self._recorded | self._pending if ids.size else {}, {}
+        for engine, array, _ in copies.values():
             # Unchanged entries keep their precision. The bounding box of a world with a plane in it is 1e10 m across,
             # and in float32 would lose whatever stands on that plane.
             old, new = engine[ids], array[ids]
             engine[ids] = np.where(old.astype(np.float32) == new, old, new)
-        return ids, list(mirrors)
+        return ids, list(copies)

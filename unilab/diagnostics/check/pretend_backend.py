@@ -20,7 +20,7 @@ _ENGINES_OWN = (
 )
 
 
-class GpuStandIn(MujocoBackend):
+class PretendGpuBackend(MujocoBackend):
     capabilities = Capabilities(on_host=False, cameras=True, history=True)
 
     def __init__(
@@ -37,6 +37,6 @@ class GpuStandIn(MujocoBackend):
             setattr(self, name, functools.partial(on_device, getattr(self, name)))
 
     @classmethod
-    def create(cls, gpu: PretendGpu, name: str, *args: Any, **options: Any) -> "GpuStandIn":
+    def create(cls, gpu: PretendGpu, name: str, *args: Any, **options: Any) -> "PretendGpuBackend":
         """In place of the backend of that name."""
         return cls(gpu, *args, **options)

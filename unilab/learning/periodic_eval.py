@@ -31,7 +31,7 @@ class Evaluator:
 
     def __init__(self, checkpoint: Checkpoint, plan: Plan, trained_on: TorchEnv, folder: RunFolder) -> None:
         self._cfg, self._folder, self._device = plan.cfg, folder, trained_on.device
-        with self._leaving_no_trace():
+        with self._undone_afterwards():
             saved = with_changes(checkpoint, plan.source, {"env": {"num_envs": envs_for(plan.cfg.eval_episodes)}})
             self._env = restore.restore_env(checkpoint, saved, env_cfg(saved.settings["env"]), ["actor"])
         stepper_of(self._env).recorder.folder = stepper_of(trained_on).recorder.folder
@@ -41,7 +41,7 @@ class Evaluator:
             is_comparable = all(best.config[key] == checkpoint.config[key] for key in ("task", "env", "eval_episodes"))
             self._best = (best.history[-1] if is_comparable else self._scalars(best)).get(_SCORE, -math.inf)
 
-    def judge(self, checkpoint: Checkpoint) -> dict[str, float]:
+    def evaluate(self, checkpoint: Checkpoint) -> dict[str, float]:
         """Returns the figures that it adds to the last row of the history."""
         scalars = self._scalars(checkpoint)
         checkpoint.history[-1] |= scalars
@@ -56,20 +56,20 @@ class Evaluator:
     def _scalars(self, checkpoint: Checkpoint) -> dict[str, float]:
         env, weights = self._env, checkpoint.learner["actor_state_dict"]
         try:
-            with self._leaving_no_trace():
+            with self._undone_afterwards():
                 env.load_state_dict(self._start)
                 restore.continue_curriculum(checkpoint, env)
                 policy = Policy(load_actor(env.layout, self._cfg.algo, weights, env.device), checkpoint.iteration)
                 result = score(env, policy, self._cfg.eval_episodes)
         except (DivergenceError, NonFiniteError, CapacityError) as error:
-            log.warning("Iteration %d has no score, and training carries on. %s", checkpoint.iteration, error)
+            log.warning("Iteration %d has no score, and training continues. %s", checkpoint.iteration, error)
             return {}
         figures = result["metrics"] | {"mean_return": result["mean_return"], "mean_length": result["mean_length"]}
         figures |= {f"mean_return/{agent}": value for agent, value in result.get("agent_returns", {}).items()}
         return {f"eval/{name}": value for name, value in figures.items()}
 
     @contextlib.contextmanager
-    def _leaving_no_trace(self) -> Iterator[None]:
+    def _undone_afterwards(self) -> Iterator[None]:
         """A task may draw from the global generators, as the learner does."""
         own, pythons, numpys = restore.generator_states(self._device), random.getstate(), np.random.get_state()
         try:

@@ -12,7 +12,7 @@ from unilab.robots.records import default_qpos
 _TRIES = 20_000
 
 
-def free_poses(model: mujoco.MjModel, joints: Sequence[str], share: float, point: str) -> np.ndarray:
+def reachable_points(model: mujoco.MjModel, joints: Sequence[str], share: float, point: str) -> np.ndarray:
     """(n, 3): the positions of a site or body at random poses over the middle `share` of the joints' ranges.
 
     A pose counts if no bodies touch in it, other than those that do in the default pose.

@@ -34,7 +34,7 @@ def build_network(
     except Exception as error:
         raise ConfigError(
             f"{who} raised {type(error).__name__}{users_line(error)}: {error}. It gets these groups, with a batch in "
-            f"front: {dict(shapes)}. Mend it, or choose others with algo.{role}_groups."
+            f"front: {dict(shapes)}. Fix it, or choose others with algo.{role}_groups."
         ) from error
     for batch, result in results.items():
         if not isinstance(result, Tensor) or result.shape != (batch, outputs) or result.dtype != torch.float32:

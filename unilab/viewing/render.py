@@ -1,4 +1,4 @@
-"""The child process that draws a video: `python -m unilab.viewing.paint [FOLDER]`. With no folder, it only tries GL.
+"""The child process that draws a video: `python -m unilab.viewing.render [FOLDER]`. With no folder, it only tries GL.
 
 It is a process of its own because MuJoCo chooses its GL library once, on import, and because OSMesa crashes beside the
 LLVM that torch brings.
@@ -13,10 +13,10 @@ import mujoco
 import numpy as np
 
 from unilab.viewing.markers import GHOST_OPACITY, Markers, Shapes, shapes_of
-from unilab.viewing.pose import roaming_body, strike_pose, viewing_distance
+from unilab.viewing.pose import roaming_body, set_pose, viewing_distance
 
 
-def paint(folder: Path) -> None:
+def render(folder: Path) -> None:
     import av
 
     job, poses = json.loads((folder / "job.json").read_bytes()), dict(np.load(folder / "poses.npz"))
@@ -31,7 +31,7 @@ def paint(folder: Path) -> None:
         stream = file.add_stream("h264", rate=Fraction(job["rate"]).limit_denominator(1000))
         stream.width, stream.height, stream.pix_fmt = job["width"], job["height"], "yuv420p"
         for frame in range(len(poses["qpos"])):
-            strike_pose(model, data, {name: values[frame] for name, values in poses.items()})
+            set_pose(model, data, {name: values[frame] for name, values in poses.items()})
             camera = _default_camera(model, data) if camera is None else camera
             renderer.update_scene(data, camera)
             _add_markers(renderer.scene, shapes_of(shapes[frame]))
@@ -50,7 +50,7 @@ def _add_ghost(scene: mujoco.MjvScene, model: mujoco.MjModel, data: mujoco.MjDat
     """It moves `data`, of which the scene already has what it needs."""
     if not np.isfinite(ghost).all():
         return
-    strike_pose(model, data, {"qpos": ghost[:-3]})
+    set_pose(model, data, {"qpos": ghost[:-3]})
     first, options = scene.ngeom, mujoco.MjvOption()
     options.sitegroup[:] = 0
     mujoco.mjv_addGeoms(model, data, options, mujoco.MjvPerturb(), mujoco.mjtCatBit.mjCAT_DYNAMIC, scene)
@@ -85,7 +85,7 @@ def _default_camera(model: mujoco.MjModel, data: mujoco.MjData) -> int | mujoco.
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        paint(Path(sys.argv[1]))
+        render(Path(sys.argv[1]))
     else:
         with mujoco.Renderer(mujoco.MjModel.from_xml_string("<mujoco/>"), 16, 16) as probe:
             probe.render()
