@@ -68,3 +68,27 @@ def plain(env, index=0):
 
 def everyone(env):
     return torch.ones(env.num_envs, dtype=torch.bool, device=env.device)
+
+
+def limbs_urdf(limbs):
+    """A box with limbs of three links each: with one an arm, and with four a dog."""
+
+    def link(name, size, drop=0):
+        at = f'<origin xyz="0 0 {-drop}"/>'
+        inertia = '<inertia ixx="0.005" iyy="0.005" izz="0.005" ixy="0" ixz="0" iyz="0"/>'
+        shape = f'<collision>{at}<geometry><box size="{size}"/></geometry></collision>'
+        return f'<link name="{name}"><inertial>{at}<mass value="0.7"/>{inertia}</inertial>{shape}</link>'
+
+    parts = [link("trunk", "0.3 0.1 0.06")]
+    for index, place in enumerate(["0.15 0.1 0", "0.15 -0.1 0", "-0.15 0.1 0", "-0.15 -0.1 0"][:limbs]):
+        parent, chain = "trunk", {"hip": (place, "1 0 0"), "thigh": ("0 0 0", "0 1 0"), "shin": ("0 0 -0.16", "0 1 0")}
+        for part, (origin, axis) in chain.items():
+            name = f"{part}{index}"
+            parts.append(link(name, "0.02 0.02 0.02") if part == "hip" else link(name, "0.02 0.02 0.16", 0.08))
+            parts.append(
+                f'<joint name="{name}" type="revolute"><parent link="{parent}"/><child link="{name}"/>'
+                f'<origin xyz="{origin}"/><axis xyz="{axis}"/><limit lower="-2" upper="2" effort="15" velocity="20"/>'
+                "</joint>"
+            )
+            parent = name
+    return f'<robot name="limbs">{"".join(parts)}</robot>'

@@ -25,6 +25,7 @@ from unilab.tasks.cartpole import Cartpole
 from unilab.tasks.parts import noisy, push
 
 ROOT = Path(__file__).resolve().parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 BOX = """
 <mujoco>

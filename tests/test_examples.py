@@ -1,16 +1,13 @@
 import json
 import re
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
-from support import ROOT, cli, menagerie, python, training_config
-from unilab.cli.arguments import sweep
+from support import ROOT, cli, menagerie, python
 
 EXAMPLES = ROOT / "examples"
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def test_the_reacher_example_is_short_and_learns(capsys):
@@ -54,42 +51,6 @@ def test_an_exported_go1_walks_in_plain_mujoco_as_it_does_here(capsys):
     script = shutil.copy(EXAMPLES / "go1_onnx.py", ".")  # so that those come first on its path
     result = python(script, cli(capsys, "export", "run")["path"])
     assert float(result.stdout.split()[2]) == pytest.approx(ours, abs=0.05) and ours < 0.2
-
-
-def samples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), flags=re.S)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "python")], ids=lambda page: page.name)
-def test_the_python_in_the_docs_runs(page, capsys):
-    shutil.copytree(ROOT / "tests/fixtures/run_v1", "runs/cartpole-20260101-120000")
-    for sample in samples(page, "python"):
-        exec(sample, {"__name__": __name__})
-    assert capsys.readouterr().out
-
-
-def test_the_docs_training_commands_and_preset_are_accepted(monkeypatch, tmp_path):
-    text = "".join(sample for page in PAGES for sample in samples(page, "sh"))
-    commands = [shlex.split(line, comments=True) for line in re.findall(r"unilab train([^$\n]*)$", text, flags=re.M)]
-    (tmp_path / "task").mkdir()
-    (tmp_path / "task/dog.yaml").write_text(*samples(ROOT / "docs/configuration.md", "yaml"))
-    assert training_config(["task=dog", "backend=cpu"], tmp_path).env.num_envs == 512
-    monkeypatch.chdir(ROOT)
-    assert len(commands) > 10
-    for words in commands:
-        words = [word for word in words if not word.startswith(("-", "hydra")) and word != "backend=mjwarp"]
-        words = [re.sub(r"(resume|init_from|teacher)=.*", r"\1=tests/fixtures/run_v1", word) for word in words]
-        assert all(training_config(job, None).iterations != 0 for job in sweep(words))
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_docs_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists()
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", path.read_text(), flags=re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.mark.slow

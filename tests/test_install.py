@@ -69,10 +69,14 @@ needs_uv = pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
 
 @pytest.mark.slow
 @needs_uv
-def test_a_wheel_with_the_newest_dependencies_runs_every_task_from_another_folder():
-    run("uv", "build", "--wheel", "--out-dir", "dist", ROOT)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_with_the_newest_dependencies_runs_every_task_from_another_folder(source):
+    if source == "wheel":
+        run("uv", "build", "--wheel", "--out-dir", "dist", ROOT)
+    elif not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
     run("uv", "venv", "--python", sys.executable, "venv")
-    run("uv", "pip", "install", "--python", "venv", *Path("dist").glob("*.whl"))
+    run("uv", "pip", "install", "--python", "venv", next(Path().glob("dist/*.whl"), f"git+{ROOT.as_uri()}"))
     script = """if True:
         import os, torch, unilab
         from unilab.config.presets import Presets

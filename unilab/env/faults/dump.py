@@ -1,4 +1,4 @@
-"""A dump: one env's last steps before a fault, with its model. docs/diagnostics.md gives the format."""
+"""A dump: one env's last steps before a fault, with its model. docs/debugging-nans.md gives the format."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""Reads a motion's file: a CSV, the NPZ of mjlab and BeyondMimic, or an array of `qpos`. See docs/tracking.md."""
+"""Reads a motion's file: a CSV, mjlab's or BeyondMimic's NPZ, or an array of `qpos`. See docs/motion-tracking.md."""
 
 import csv
 import dataclasses
