@@ -27,7 +27,15 @@ def parts(rehearse: bool, result: Path) -> dict[str, list[str]]:
         "options": ["benchmarks/compare.py", "gpu-go1-options", "--rounds=5", *measuring],  # compile, and TF32
         "g1": ["benchmarks/compare.py", "gpu-g1", "--rounds=5", *measuring],
         # Naming the device makes the tests fail, rather than skip, if it is missing.
-        "tests": ["-m", "pytest", "-q", "-m", "cuda", f"--gpu-device={'cpu' if rehearse else 'cuda'}"],
+        "tests": [
+            "-m",
+            "pytest",
+            "-q",
+            "--slow",
+            "-m",
+            "cuda and not release",
+            f"--gpu-device={'cpu' if rehearse else 'cuda'}",
+        ],
     }
 
 

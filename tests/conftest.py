@@ -8,7 +8,7 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--gpu-device", help="run the cuda tests here, and do not skip them; cpu rehearses them")
-    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow or release")
 
 
 def pytest_configure(config):
@@ -28,7 +28,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("cuda") and not has_gpu:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+        if any(map(item.get_closest_marker, ("slow", "release"))) and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
 
 

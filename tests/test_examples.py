@@ -10,6 +10,7 @@ from support import ROOT, cli, menagerie, python
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_the_reacher_example_is_short_and_learns(capsys):
     assert len((EXAMPLES / "reacher.py").read_text().splitlines()) <= 25
     returns = []
@@ -20,6 +21,7 @@ def test_the_reacher_example_is_short_and_learns(capsys):
     assert returns[1] > 0.6 * returns[0]  # both are negative: a summed distance
 
 
+@pytest.mark.slow
 def test_the_torch_loop_example_improves():
     result = python(EXAMPLES / "torch_loop.py")
     assert result.returncode == 0, result.stderr
@@ -27,21 +29,21 @@ def test_the_torch_loop_example_improves():
     assert returns[-1] > returns[0] + 10
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_optuna_example_prunes_a_trial():
     assert len((EXAMPLES / "optuna_search.py").read_text().splitlines()) <= 25
     result = python(EXAMPLES / "optuna_search.py", "6")
     assert "gamma" in result.stdout and "pruned" in result.stderr, result.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_stable_baselines_learns_the_cartpole():
     result = python(EXAMPLES / "stable_baselines.py")
     before, after = map(float, re.findall(r"return \w+: (\S+)", result.stdout))
     assert after > before + 100
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_exported_go1_walks_in_plain_mujoco_as_it_does_here(capsys):
     menagerie("unitree_go1")
     cli(capsys, "train", "task=go1", "backend=cpu", "iterations=100", "run_dir=run")
@@ -53,7 +55,7 @@ def test_an_exported_go1_walks_in_plain_mujoco_as_it_does_here(capsys):
     assert float(result.stdout.split()[2]) == pytest.approx(ours, abs=0.05) and ours < 0.2
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_zoo_benchmark_trains_and_scores_a_robot():
     result = python(ROOT / "benchmarks/zoo.py", "unilab:quadruped", "--json", "zoo.json")
     assert result.returncode == 0, result.stderr
@@ -62,6 +64,7 @@ def test_the_zoo_benchmark_trains_and_scores_a_robot():
     assert row["feet_down"] > 0.99 and row["still"] == row["recover"] == 1
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     result = python(ROOT / "benchmarks/compare.py", "cartpole", "--rehearse", "--rounds=1")
     assert re.search(r"env .* [\d.]+ of bare", result.stdout), result.stderr

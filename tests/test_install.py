@@ -67,7 +67,7 @@ def run(*command, check=True):
 needs_uv = pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @needs_uv
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_with_the_newest_dependencies_runs_every_task_from_another_folder(source):
@@ -92,7 +92,7 @@ def test_an_install_with_the_newest_dependencies_runs_every_task_from_another_fo
     assert "Trained to iteration 2," in run("venv/bin/unilab", "train", "iterations=2").stdout
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @needs_uv
 def test_the_rocm_profile_trains_without_warp():
     """With the default index's torch in place of the ROCm build."""

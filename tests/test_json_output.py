@@ -47,6 +47,7 @@ def printed(name):
     return set(paths(json.loads(output.getvalue()), name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_json_keeps_every_released_key(name, monkeypatch):
     monkeypatch.setattr(

@@ -43,6 +43,7 @@ def test_the_contract_catches_a_broken_backend(backend, rule):
         unilab.testing.check_backend("broken")
 
 
+@pytest.mark.slow
 def test_an_installed_package_adds_a_backend_and_a_task_by_entry_point(tmp_path):
     (tmp_path / "plug-1.0.dist-info").mkdir()
     (tmp_path / "plug-1.0.dist-info/METADATA").write_text("Metadata-Version: 2.1\nName: plug\nVersion: 1.0\n")

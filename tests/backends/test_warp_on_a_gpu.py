@@ -91,7 +91,7 @@ def test_a_walkers_step_adds_few_nodes_to_the_engines(warp_cpu):
     assert 0 < launches_of_a_step(env).nodes - env.decimation * substep.nodes <= 40
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_go1_steps_kernels_compile_for_an_h100(warp_cpu, tmp_path):
     menagerie("unitree_go1")
     step = launches_of_a_step(unilab.make("go1", num_envs=64, **warp_cpu))

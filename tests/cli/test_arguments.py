@@ -86,6 +86,7 @@ def test_a_missing_or_broken_mjcf_gets_one_clear_line(capsys, xml):
     assert {path.name for path in Path().iterdir()} <= {"reacher.py", "reacher.xml"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("typo", ["task=cartpol", "backend=mjwrap", "env.num_env=3", "task.decimaton=1", "algo.gama=1"])
 def test_a_typo_is_reported_before_warp_or_the_learner_loads(typo):
     result = python("-X", "importtime", "-m", "unilab", "train", "backend=mjwarp", "env.device=cpu", typo)

@@ -77,6 +77,7 @@ def test_a_sweep_takes_classes_in_files():
     ]
 
 
+@pytest.mark.slow
 def test_joblib_trains_as_one_process_does_and_a_crash_ends_only_its_run(capsys, fragile):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "run_dir=é ${x}'s")
@@ -90,6 +91,7 @@ def test_joblib_trains_as_one_process_does_and_a_crash_ends_only_its_run(capsys,
     assert_same_training(checkpoint("é ${x}'s/1", 2), checkpoint("alone", 2))
 
 
+@pytest.mark.slow
 def test_under_submitit_a_pre_empted_run_saves_and_resumes(capsys, fragile):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     words = (*fragile, "iterations=6", "task.pause_at=7")
@@ -103,7 +105,7 @@ def test_under_submitit_a_pre_empted_run_saves_and_resumes(capsys, fragile):
     assert_same_training(checkpoint("sweep/0", 6), checkpoint("alone", 6))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_ctrl_c_stops_a_launchers_runs_with_a_checkpoint_and_starts_no_more(fragile):
     words = (*fragile, "iterations=99999", "task.pause_at=7", "env.seed=0,1,2", "run_dir=sweep", "--json")
     sweep = start("-m", "unilab", "train", "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *words)

@@ -52,6 +52,7 @@ def attempt(key, form, choice, value):
         assert all(math.isfinite(x) for row in run.history for x in row.values())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @seeded(40)
 @hypothesis.given(st.sampled_from(SETTINGS), st.sampled_from(EXTREMES) | st.floats() | st.integers(-3, 30))
@@ -59,7 +60,7 @@ def test_a_number_works_or_is_refused(setting, value):
     attempt(*setting, value)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("setting", SETTINGS, ids=lambda x: x[0])
 def test_each_extreme_works_or_is_refused(setting):

@@ -25,6 +25,7 @@ ALGOS |= {"ippo": (*ALGOS["ppo"], "algo.share_weights=true"), "mappo": ALGOS["pp
 ROBOTS = {"go1": "unitree_go1", "g1": "unitree_g1", "cassie": "agility_cassie", "lift": "franka_emika_panda"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "backend"), [("ppo", "mjwarp"), ("ppo_recurrent", "mjwarp"), ("sac", "mjwarp"), ("ppo", "mujoco")]
 )
@@ -47,13 +48,14 @@ def test_it_trains_resumes_evaluates_and_exports(algo, backend, capsys):
     np.testing.assert_allclose(session.run(None, {"obs": obs, **memory})[0], action, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_independent_sac_trains_and_evaluates(capsys):
     settings = ("task=support:Trio", "backend=mujoco", "env.device=cuda:1", "algo=isac", *SMALL, *ALGOS["isac"])
     cli(capsys, "train", "--pretend-gpu", *settings, "algo.share_weights=true", "iterations=1", "run_dir=run")
     assert list(cli(capsys, "eval", "--pretend-gpu", "run", "episodes=4")["agent_returns"]) == ["front", "rear"]
 
 
+@pytest.mark.slow
 def test_a_gpu_run_on_a_laptop_is_told_to_use_the_cpu_backend(capsys):
     if torch.cuda.is_available():
         pytest.skip("this machine has a GPU")
@@ -63,7 +65,7 @@ def test_a_gpu_run_on_a_laptop_is_told_to_use_the_cpu_backend(capsys):
     assert "cannot run torch.compile" in cli_error(capsys, "train", "--pretend-gpu", *SMALL, "env.compile=true")
 
 
-@pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent", "mappo", pytest.param("ippo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent", "mappo", pytest.param("ippo", marks=pytest.mark.release)])
 def test_an_iteration_is_replayed_and_waits_once(algo):
     counts = []
 
@@ -92,7 +94,8 @@ def test_tf32_is_on_in_the_learners_graphs_alone(capsys, monkeypatch):
     assert seen == {("networks", True), ("task", False)}
 
 
-@pytest.mark.parametrize("engine", ["stand-in", pytest.param("mjwarp", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["stand-in", pytest.param("mjwarp", marks=pytest.mark.release)])
 @pytest.mark.parametrize("name", presets())
 def test_every_shipped_task_steps_from_graphs_with_no_wait(name, engine):
     """The stand-in is the C engine, which spares the minutes that Warp would compile for."""

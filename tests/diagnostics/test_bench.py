@@ -14,6 +14,7 @@ def words(engine):
     return [f"env.{key}={value}" for key, value in engine.items()]
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_every_figure_and_a_plot(engine, capsys):
     result = cli(capsys, "bench", "task=cartpole", "num_envs=4,8", QUICK, *words(engine))
     (sweep,) = result["backends"]

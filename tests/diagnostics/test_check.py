@@ -19,6 +19,7 @@ def marks():
             yield pytest.param(name, number, match[1], id=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "line", "kind"), list(marks()))
 def test_a_planted_fault_is_found_at_its_line(name, line, kind, capsys):
     if kind == "backends disagree":
@@ -35,10 +36,11 @@ def test_people_get_the_line_and_the_fix(capsys):
     assert re.search(r"planted.py:\d+: data-dep.*\n +self.goal\[mask\].*\n.*torch.where", capsys.readouterr().out)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     "task", [*presets(), f"{ROOT}/examples/reacher.py:Reacher", f"{ROOT}/examples/motor.py:MotorReacher"]
 )
-@pytest.mark.parametrize("other", ["cpu", pytest.param("mjwarp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("other", ["cpu", "mjwarp"])
 def test_nothing_is_found_in_a_shipped_task(task, other, capsys):
     if robot := ROBOTS.get(task.partition("_")[0]):
         menagerie(robot)

@@ -77,12 +77,14 @@ def test_it_runs_with_no_warp_and_a_torch_that_aborts():
     assert found["mujoco"]["status"] == "ok"
 
 
+@pytest.mark.slow
 def test_a_sound_installation_steps_and_says_what_auto_picks():
     status, found = run("backend=cpu")
     assert (status, found["cpu"]["detail"]) == (0, "steps on cpu")
     assert "because" in found["auto"]["detail"]
 
 
+@pytest.mark.slow
 def test_a_backend_that_aborts_is_a_finding():
     Path("crash-1.dist-info").mkdir()
     Path("crash-1.dist-info/METADATA").write_text("Name: crash\nVersion: 1\n")

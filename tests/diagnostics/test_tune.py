@@ -49,6 +49,7 @@ def drift(original, variant):
     return [np.abs(a - b).max() for a, b in zip(*paths, strict=True)]
 
 
+@pytest.mark.slow
 def test_an_unstable_change_is_rejected_and_the_original_is_kept(capsys):
     Path("spring.xml").write_text(SPRING)
     result = cli(capsys, "tune", "model=spring.xml", "backend=cpu")
@@ -69,6 +70,7 @@ def test_a_model_that_is_itself_unstable_is_a_fault(capsys):
     assert "blows up" in result["fault"]
 
 
+@pytest.mark.slow
 def test_what_warp_lacks_and_costly_meshes_are_named(warp_cpu, capsys):
     ball = '<asset><mesh name="ball" builtin="sphere" params="3" scale=".05 .05 .05"/></asset><worldbody>'
     xml = BOX.replace("<worldbody>", ball + '<geom type="mesh" mesh="ball" pos="2 0 0"/>')
@@ -78,7 +80,7 @@ def test_what_warp_lacks_and_costly_meshes_are_named(warp_cpu, capsys):
     assert result["costly_meshes"] == {"ball": 642}  # 10 * 4**3 + 2 vertices, for three subdivisions
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("robot", ["unitree_go1", "agility_cassie"])
 def test_a_real_robots_variant_loads_from_elsewhere_and_stays_close(robot, capsys):
     scene = menagerie(robot) / "scene.xml"

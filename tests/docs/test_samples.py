@@ -21,7 +21,8 @@ from motion_support import clip_options, csv_text, npz_arrays, rows_of
 from support import PAGES, ROOT, finish, menagerie, python, require_gl, start
 from unilab.cli.main import main
 
-QUICK = ("tutorial.md", "curriculum.md", "debugging-nans.md", "tasks.md", "coming-from.md", "api.md")
+QUICK = ("tutorial.md", "debugging-nans.md", "tasks.md", "coming-from.md", "api.md")
+LONGEST = ("backends.md", "diagnostics.md", "experiments.md")
 # tests/test_install.py and .ci/run cover these.
 RUN_ELSEWHERE = ("pip install", "uv sync", "source ", "git config", "pytest", ".ci/run", "uv run --group docs")
 TINY_RUN = ["env.num_envs=4", "algo.steps_per_env=4", "eval_episodes=2", "env.max_episode_seconds=0.2"]
@@ -115,10 +116,11 @@ def run_command(line, capsys):
     assert status == (1 if "# fails" in line else 0), (line, output)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(x, id=x.name, marks=[] if x.name in QUICK else [pytest.mark.slow]) for x in PAGES if blocks(x)],
-)
+def marks_for(page):
+    return [] if page.name in QUICK else [pytest.mark.release if page.name in LONGEST else pytest.mark.slow]
+
+
+@pytest.mark.parametrize("page", [pytest.param(x, id=x.name, marks=marks_for(x)) for x in PAGES if blocks(x)])
 def test_the_samples_run(page, readers_files, capsys):
     for language, text in blocks(page):
         if name := re.match(r"# (\S+\.(py|yaml))\n", text):

@@ -116,7 +116,7 @@ def test_readings_equal_mujocos_after_a_step_and_a_partial_reset(xml):
     check(xml, {"backend": "cpu"}, 1e-5)  # float32 rounding
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @seeded(6)
 @hypothesis.given(models())
 def test_warps_readings_do_too(xml):

@@ -19,6 +19,7 @@ def scores(run):
     return {row["iteration"]: row["eval/mean_return"] for row in run.history if "eval/mean_return" in row}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algo",
     [{"name": "ppo_recurrent"}, {"name": "sac", "replay_capacity": 99, "warmup_transitions": 8, "batch_size": 8}],
@@ -35,6 +36,7 @@ def test_evaluating_changes_no_bit_of_training_and_gives_what_eval_gives(algo):
     assert unilab.evaluate(judged.dir / "best.pt", 3, backend="cpu")["iteration"] == max(logged, key=logged.get)
 
 
+@pytest.mark.slow
 def test_the_best_outlives_worse_ones_and_a_resume_and_is_scored_again_under_new_rewards():
     run = tiny_run(Declines, iterations=2, eval_interval=1, eval_episodes=2, keep_checkpoints=1, run_dir="run")
     unilab.train(resume=run, iterations=3)

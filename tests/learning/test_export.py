@@ -32,6 +32,7 @@ def exported(capsys):
     return session, {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -27,6 +27,7 @@ def assert_acts_alike(first, second, **cfg):
     torch.testing.assert_close(*actions, atol=1e-6, rtol=1e-5)  # the sums have another order
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "groups", "history"),
     [

@@ -99,6 +99,7 @@ def test_a_mistake_is_refused_by_name_before_anything_is_written(capsys, words, 
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("actor", "warning"),
     [(ENCODER, None), ("users_code:Branches", r"users_code.py:\d+"), ("users_code:Counts", "assigns to self.calls")],
@@ -124,6 +125,7 @@ def test_one_that_onnx_cannot_hold_is_refused_with_its_line():
         unilab.export(tiny_run(algo={"actor": users_code.Branches}))
 
 
+@pytest.mark.slow
 def test_a_notebooks_network_loads_here_and_says_what_another_process_needs(capsys, caplog):
     class Local(Net):
         pass

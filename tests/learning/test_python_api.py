@@ -107,6 +107,7 @@ def test_an_error_or_ctrl_c_reaches_the_caller_after_a_checkpoint(strike, error)
     assert unilab.load("run")[1].iteration == 3 and list(map(signal.getsignal, SIGNALS)) == handlers
 
 
+@pytest.mark.slow
 def test_twenty_trials_leave_nothing_behind():
     def held():
         gc.collect()
@@ -201,6 +202,7 @@ def test_a_notebooks_task_trains_and_the_run_says_what_it_needs(monkeypatch, cap
     assert unilab.train(resume="run", iterations=2).dir == Path("run")
 
 
+@pytest.mark.slow
 def test_a_scripts_registered_task_loads_elsewhere_without_running_the_script():
     script = MINE + "unilab.register_task('mine', Mine)\nopen('ran', 'a').write('x')\nrun = " + TRAIN % "'mine'"
     Path("script.py").write_text(script)

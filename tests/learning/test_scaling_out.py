@@ -37,6 +37,7 @@ def two_nodes(*commands):
     return [finish(rank, timeout=300) for rank in ranks]
 
 
+@pytest.mark.slow
 def test_two_ranks_share_weights_and_normalisers_and_resume_bit_for_bit():
     busy, trio = "task=support:Busy", "task=support:Trio"
     algos = {"ppo": (busy,), "sac": (busy, *SAC), "mappo": (trio, "algo=mappo"), "isac": (trio, "algo=isac", *SAC[1:])}
@@ -81,6 +82,7 @@ class FailsOnRankOne(Busy):
         return {"spoilt": torch.where(bad, torch.nan, sim.time), **super().rewards(sim)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "cause"), [("spoilt", "term 'spoilt' at step 9 in env 3"), ("killed", "lost contact")])
 def test_a_fault_on_one_rank_stops_the_other_with_the_cause(how, cause):
     first, second = two_nodes((f"task={__file__}:FailsOnRankOne", f"task.how={how}", *SMALL, "iterations=99999"))
@@ -88,7 +90,7 @@ def test_a_fault_on_one_rank_stops_the_other_with_the_cause(how, cause):
     assert cause in first.stderr and "Traceback" not in first.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_two_ranks_under_torchrun_learn_cartpole(capsys):
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
     result = python(*torchrun, "-m", "unilab", "train", "backend=cpu", "env.num_envs=128", "run_dir=run", "--json")
@@ -96,6 +98,7 @@ def test_two_ranks_under_torchrun_learn_cartpole(capsys):
     assert cli(capsys, "eval", "run", "backend=cpu")["metrics"]["success"] >= 0.95
 
 
+@pytest.mark.slow
 def test_a_sweep_has_a_folder_for_each_run_and_no_run_affects_the_next(capsys):
     common = (*SMALL, "iterations=1")
     runs = cli(capsys, "train", "-m", *common, "env.seed=0,1", "algo.gamma=0.5,0.9", "run_dir=sweep")["runs"]
@@ -107,6 +110,7 @@ def test_a_sweep_has_a_folder_for_each_run_and_no_run_affects_the_next(capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.slow
 def test_wandb_logs_only_when_asked(monkeypatch, tmp_path):
     pytest.importorskip("wandb")
     for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):

@@ -51,6 +51,7 @@ def test_the_force_on_what_rests_is_its_weight(first, second, forces):
     assert contacts.touching[0].tolist() == [x != 0 for x in forces]
 
 
+@pytest.mark.slow
 def test_air_time_is_that_of_a_free_fall(engine):
     env, flights = build(Balls(), 2, **engine), []
     contacts = env.task.contacts

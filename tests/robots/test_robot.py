@@ -104,6 +104,7 @@ def test_a_name_that_matches_nothing_is_refused(pair):
         Robot(pair.sim, "cat/")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["trs_so_arm100", "franka_emika_panda"])
 def test_a_stored_scene_with_no_prefix_compiles_to_the_same_model(name):
     menagerie(name)
@@ -114,9 +115,10 @@ def test_a_stored_scene_with_no_prefix_compiles_to_the_same_model(name):
         np.testing.assert_allclose(getattr(stored, field), getattr(built, field), rtol=1e-5, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "lines"),
-    [pytest.param("two_arms.py:TwoArms", 40, marks=pytest.mark.slow), ("long_strides.py:LongStrides", 25)],
+    [pytest.param("two_arms.py:TwoArms", 40, marks=pytest.mark.release), ("long_strides.py:LongStrides", 25)],
 )
 def test_the_examples_are_short_and_pass_the_check(task, lines, capsys):
     assert len((ROOT / "examples" / task.partition(":")[0]).read_text().splitlines()) <= lines

@@ -7,10 +7,11 @@ import unilab
 from support import ROOT, assert_same, cli, host_reads, menagerie, presets, rollout, training_config
 
 MOTOR = f"{ROOT / 'examples/motor.py'}:MotorReacher"
-RARER = [pytest.param(x, marks=pytest.mark.slow) for x in ("half_cheetah", "walker2d", "humanoid", "lift", MOTOR)]
-RARER += [pytest.param(x, marks=pytest.mark.slow) for x in ("carry", "ant_4x2")]
+RARER = [pytest.param(x, marks=pytest.mark.release) for x in ("half_cheetah", "walker2d", "humanoid", "lift", MOTOR)]
+RARER += [pytest.param(x, marks=pytest.mark.release) for x in ("carry", "ant_4x2")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["hopper", "hopper_3x1", "ant", "reach", *RARER])
 def test_no_host_read_and_replay_equals_eager_steps(name, warp):
     if name == "lift":
@@ -22,7 +23,7 @@ def test_no_host_read_and_replay_equals_eager_steps(name, warp):
     assert_same(rollout(replayed, 10), steps)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent", "sac"])
 @pytest.mark.parametrize("name", presets())
 def test_every_task_trains_with_every_algorithm(name, algo, capsys):

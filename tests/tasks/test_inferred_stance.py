@@ -32,6 +32,7 @@ def settled(env, seconds=4.0):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "height"), ZOO.items())
 def test_a_real_robot_stands_on_its_feet_alone_with_all_its_colliders_on(name, height, caplog):
     menagerie(name)

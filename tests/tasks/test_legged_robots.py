@@ -255,6 +255,7 @@ def test_what_cannot_be_worked_out_is_asked_for_by_name(xml, options, message):
         make(xml, **options)
 
 
+@pytest.mark.slow
 def test_a_joint_is_read_and_written_by_name_whatever_its_kind(engine):
     env = make(LINKAGE, **engine)
     sim = env.sim
@@ -301,6 +302,7 @@ def test_a_robot_starts_on_the_ground_under_it(x, start):
     assert_stands(env)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "file", "feet", "height"),
     [

@@ -35,6 +35,7 @@ def scripted(env, let_go_at):
     return result, gap
 
 
+@pytest.mark.slow
 def test_end_effector_motions_lift_the_cube_without_sinking_into_it(engine):
     env = unilab.make("lift", {"actions": "end_effector"}, num_envs=6, **engine)
     result, gap = scripted(env, let_go_at=99)

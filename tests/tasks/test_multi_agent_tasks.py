@@ -89,7 +89,7 @@ def test_the_bar_stays_at_rest_and_is_dropped_when_the_arms_pull_apart():
     assert torch.stack([env.step(apart).terminated for _ in range(10)]).any(dim=0).all()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_two_agents_learn_to_carry():
     env, policy = unilab.load(unilab.train("carry", backend="cpu"), num_envs=200, backend="cpu")
     assert carried(env, policy) >= 0.9

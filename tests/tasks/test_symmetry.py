@@ -96,6 +96,7 @@ def test_a_subclass_with_its_own_rewards_has_none_until_it_says_so():
     assert [env.task.mirror_symmetry(env.sim) is None for env in envs] == [True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -94,6 +94,7 @@ def test_a_robot_that_cannot_follow_is_started_before_that_place():
     assert ((env.task.frame(env.sim) // 25) == 4).float().mean() > 0.35  # 2 to 2.5 s, which would else get 11%
 
 
+@pytest.mark.slow
 def test_no_host_read_and_replay_equals_eager_steps(warp):
     options = clip_options(CLIP[:8]) | {"noise": 1, "push_speed": 0.3, "randomize": None}
     replayed, eager = (tracking(options, 3, graphs=x, **warp) for x in ("on", "off"))
@@ -111,6 +112,7 @@ def test_an_envs_state_does_not_grow_with_the_motion():
     assert size(1201) - size(121) == 36  # one failure count for each half second
 
 
+@pytest.mark.slow
 def test_check_says_where_the_motion_breaks_a_limit(capsys):
     qpos = CLIP.copy()
     qpos[60:91, 10] = 0.9
@@ -196,7 +198,7 @@ def test_the_example_performs_the_motion_from_the_exported_file_as_unilab_does()
     assert float(result.stdout.split()[2]) == pytest.approx(ours["body_error"], abs=2e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_quadruped_learns_the_generated_motion():
     before, after = (
         unilab.evaluate(unilab.train("tracking", iterations=x, backend="cpu"), 50, backend="cpu")["metrics"]

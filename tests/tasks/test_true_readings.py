@@ -188,6 +188,7 @@ def as_motors(spec):
     spec.keys[0].ctrl = np.zeros(12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kp", "scenery", "falls"),
     [

@@ -77,6 +77,7 @@ def test_a_fall_ends_the_episode():
     assert env.step(constant(env)).terminated.tolist() == [False, True, True, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, ROUGH], ids=["flat", "rough"])
 def test_the_task_reads_no_host_and_replays_from_a_tape(warp, options):
     replayed, eager = (make(options, 3, max_episode_seconds=0.16, graphs=x, **warp) for x in ("on", "off"))
@@ -143,6 +144,7 @@ def test_the_curriculum_raises_envs_that_track_and_lowers_those_that_fall():
     assert (env.sim.qpos[:, 0] / TILE).round().tolist() == [2, 1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "robot", "actions"),
     [
@@ -160,7 +162,7 @@ def test_each_preset_steps_soundly(preset, robot, actions):
     assert (env.num_actions, env.dt, env.stats()["diverged"]) == (actions, 0.02, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("preset", "robot"), [("go1", "unitree_go1"), ("g1", "unitree_g1"), ("cassie", "agility_cassie")]
 )
@@ -191,7 +193,7 @@ def test_a_run_keeps_the_inferred_settings_and_needs_no_robot_file(capsys):
     assert_same(rollout(stored, 10), rollout(rebuilt, 10))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_default_robot_learns_to_follow_commands(capsys):
     cli(capsys, "train", "task=velocity", "backend=cpu", "iterations=120", "run_dir=run")
     metrics = cli(capsys, "eval", "run", "backend=cpu", "episodes=32")["metrics"]

@@ -40,7 +40,7 @@ def test_the_users_choice_of_gl_is_kept_and_without_gl_only_video_is_refused(cap
     assert "apt install libosmesa6" in cli_error(capsys, "play", "run", "video=out.mp4")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_memory_levels_off():
     require_gl()
     resident = {}

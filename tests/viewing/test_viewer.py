@@ -49,6 +49,7 @@ def scene_of(page):
     return np.moveaxis(np.asarray(image)[:, :480, :3].astype(int), 2, 0)
 
 
+@pytest.mark.slow
 @needs_a_browser
 def test_the_viewer_draws_pauses_resets_switches_env_and_follows_training_in_a_browser(capsys):
     cli(capsys, "train", "backend=cpu", "env.num_envs=8", "iterations=0", "run_dir=run")
@@ -65,6 +66,7 @@ def test_the_viewer_draws_pauses_resets_switches_env_and_follows_training_in_a_b
         page.get_by_text("policy from iteration 2").wait_for()
 
 
+@pytest.mark.slow
 @needs_a_browser
 def test_a_robot_is_steered_in_a_browser_with_markers_and_plots():
     def arrow_pixels():
@@ -81,7 +83,7 @@ def test_a_robot_is_steered_in_a_browser_with_markers_and_plots():
         assert any(arrow_pixels() > 30 for _ in range(30))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @needs_a_browser
 def test_a_motion_is_shown_as_a_ghost_in_a_browser():
     def ghost_pixels():

@@ -251,6 +251,7 @@ def boxes(size=""):
     return Box(xml=BOX.replace("</worldbody>", f"{bodies}</worldbody>{size}"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setting", "needed"), [("mjwarp_nconmax", r"\d+"), ("mjwarp_njmax", "160")])
 def test_a_full_buffer_is_reported_with_the_setting_to_raise(warp, setting, needed):
     env = build(boxes(), num_envs=2, **{setting: 4}, **warp)

@@ -137,7 +137,7 @@ WAYS = {"scale": (0.85, 0.95), "add": (0.005, 0.02)}
 
 
 @pytest.mark.parametrize("op", WAYS)
-@pytest.mark.parametrize("name", ["cpu", pytest.param("mjwarp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["cpu", pytest.param("mjwarp", marks=pytest.mark.release)])
 def test_each_field_moves_the_env_as_a_compiled_model(name, op):
     engine, tolerance = (
         {"backend": name, "device": "cpu"},

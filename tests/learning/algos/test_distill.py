@@ -33,6 +33,7 @@ def test_the_labels_are_what_the_teacher_does_in_its_own_env(algo, monkeypatch):
     assert len(seen) == 12 and ends == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", [{"rnn": "gru", "rnn_size": 5}, {"actor": Net}])
 def test_a_student_resumes_exactly_without_its_teacher_and_is_fine_tuned(algo):
     own = {"name": "ppo_recurrent", "rnn_size": 5} if "actor" in algo else {"actor": Net}

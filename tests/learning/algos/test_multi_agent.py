@@ -11,7 +11,7 @@ from support import Trio, build, cli, cli_error, learner_for, tiny_run
 
 SAC = {"batch_size": 64, "warmup_transitions": 64, "updates_per_step": 4, "replay_capacity": 5000}
 ALGOS = [("ippo", True), ("mappo", False), ("isac", True)]
-ALGOS += [pytest.param(name, not shared, marks=pytest.mark.slow) for name, shared in ALGOS]
+ALGOS += [pytest.param(name, not shared, marks=pytest.mark.release) for name, shared in ALGOS]
 
 
 def train(name, shared, algo=None, **settings):
@@ -19,6 +19,7 @@ def train(name, shared, algo=None, **settings):
     return tiny_run("support:Trio", env={"num_envs": 64, "obs_history": 1 + shared}, algo=algo, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shared"), ALGOS)
 def test_each_agent_learns_its_own_part_and_runs_alone_from_the_export(name, shared):
     tuned = {"hidden_dims": [32], "gamma": 0.1, "learning_rate": 0.01} | ({} if name == "isac" else {"init_std": 0.4})

@@ -117,6 +117,7 @@ def test_training_outlives_a_change_to_its_folder(accident, tmp_path):
     assert {"config.yaml", "run.json", "model.mjb.gz", "curves.png"} <= contents(run.dir).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_exits_and_the_run_says_so(number):
     process = start(*ENDLESS, "run_dir=run", "--json")
@@ -129,6 +130,7 @@ def test_a_signal_saves_and_exits_and_the_run_says_so(number):
     assert json.loads(result.stdout)["stopped_by"] == number.name
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_saves_and_exits():
     process = start(*ENDLESS, "run_dir=run")
     assert "iteration 1/" in process.stdout.readline()
@@ -138,7 +140,7 @@ def test_a_closed_pipe_saves_and_exits():
     assert saved.iteration > 1 and saved.run["stopped_by"] == "SIGPIPE"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_run_survives_twenty_kills(capsys):
     """Every other kill comes while a checkpoint is being written."""
     settings = (*BUSY, "algo.hidden_dims=[512,512]", "checkpoint_interval=1", "keep_checkpoints=1")

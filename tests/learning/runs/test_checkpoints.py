@@ -12,6 +12,7 @@ from support import ROOT, Busy, Counter, checkpoint, cli, cli_error, constant, t
 from unilab.cli.main import main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("released", [False, True])
 def test_a_later_resume_does_not_change_an_earlier_checkpoint(released, capsys):
     run = shutil.copytree(ROOT / "tests/fixtures/gru_v1", Path("run")) if released else tiny_run(iterations=3).dir

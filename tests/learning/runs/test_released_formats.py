@@ -87,6 +87,7 @@ def test_each_kind_of_released_run_resumes_its_episodes(kind, capsys):
     assert after["buffer/env/total_steps"] == 32
 
 
+@pytest.mark.slow
 def test_each_kind_of_released_run_exports(kind, capsys):
     session = pytest.importorskip("onnxruntime").InferenceSession(cli(capsys, "export", kind)["path"])
     memory = {x.name: np.zeros((2, x.shape[1]), np.float32) for x in session.get_inputs() if x.name.endswith("_in")}

@@ -28,6 +28,7 @@ def default_run(tmp_path_factory):
     return folder, result
 
 
+@pytest.mark.slow
 def test_the_default_run_shows_progress_and_leaves_only_its_folder(default_run):
     folder, result = default_run
     assert "backend=auto chose" in result.stderr
