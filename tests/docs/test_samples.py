@@ -98,10 +98,10 @@ def run_command(line, capsys):
     if "RUN" in line:
         latest = max(Path("runs").iterdir(), key=lambda run: run.name.partition("-")[2])
         words = [word.replace("RUN", str(latest)) for word in words]
-    if "video=" in line:
+    if has_video := any("video=" in word for word in words):
         require_gl()
 
-    if program == "unilab" and words[0] == "play" and "video=" not in line:
+    if program == "unilab" and words[0] == "play" and not has_video:
         status, output = open_the_viewer(words), ""
     elif program == "unilab":
         status, output = main(shrunk(words)), capsys.readouterr()
