@@ -51,7 +51,7 @@ def printed(name):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_json_keeps_every_released_key(name, monkeypatch):
     monkeypatch.setattr(
-        "unilab.diagnostics.tune.search.Judge.real_time_factor", lambda _, model, *a, **k: model.opt.timestep
+        "unilab.diagnostics.tune.search.Baseline.real_time_factor", lambda _, model, *a, **k: model.opt.timestep
     )
     if name == "play":
         require_gl()

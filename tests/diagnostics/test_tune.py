@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from support import BOX, cli, cli_error, diagnose, menagerie
-from unilab.diagnostics.tune.trials import Judge
+from unilab.diagnostics.tune.trials import Baseline
 
 # The spring's frequency is 316 rad/s, so explicit Euler is stable only for steps under 2 / 316 = 6.3 ms.
 SPRING = """
@@ -27,12 +27,12 @@ SPRING = """
 @pytest.fixture(autouse=True)
 def speed_is_the_time_step(monkeypatch):
     """So that no test depends on a clock."""
-    measure = Judge.real_time_factor
+    measure = Baseline.real_time_factor
 
     def real_time_factor(judge, model, seconds, **options):
         return model.opt.timestep * bool(measure(judge, model, 0, **options))
 
-    monkeypatch.setattr(Judge, "real_time_factor", real_time_factor)
+    monkeypatch.setattr(Baseline, "real_time_factor", real_time_factor)
 
 
 def drift(original, variant):

@@ -12,7 +12,7 @@ import unilab
 from legged_support import CALM, QUADRUPED, biped, hexapod, in_world
 from motion_support import CLIP, MODEL, STANDING_HEIGHT, clip_options, qpos_at, real_clip, tracking
 from support import ROOT, assert_same, cli, cli_error, constant, host_reads, only, python, rollout, tiny_run
-from unilab.tasks.legged.reference import Starts
+from unilab.tasks.legged.start_sampler import StartSampler
 
 
 def test_episodes_start_in_the_motion_and_its_end_is_a_time_out():
@@ -69,7 +69,7 @@ def test_the_policy_sees_neither_its_place_nor_its_speed():
 def test_starts_gather_before_failures_and_evaluation_takes_the_first_frame():
     env = tracking(clip_options(qpos_at(np.arange(601) / 60)), 1000)
     starts, sim = env.task._starts, env.sim
-    assert isinstance(starts, Starts)
+    assert isinstance(starts, StartSampler)
 
     def shares():
         env.reset()
