@@ -25,6 +25,7 @@ lam: 0.95
 clip: 0.2
 entropy_coef: 0.005
 entropy_half_life: null  # iterations in which entropy_coef halves, so that a policy explores early and ends precise
+ema_share: 0.0  # the saved policy is a moving average of the actor over this share of the iterations so far
 value_coef: 1.0
 max_grad_norm: 1.0
 symmetry: true  # keep the networks left-right symmetric, if the task is

@@ -90,6 +90,7 @@ class PpoCfg(OnPolicyCfg, _WithCritic):
     entropy_coef: _Weight
     value_coef: _Weight
     entropy_half_life: Annotated[float, Field(gt=0)] | None = None
+    ema_share: _Share = 0.0
     symmetry: bool = False
 
 

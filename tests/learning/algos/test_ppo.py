@@ -8,7 +8,7 @@ from rsl_rl.algorithms import PPO
 from tensordict import TensorDict
 
 import unilab
-from support import ROOT, Busy, build, checkpoint, learner_for, tiny_run
+from support import ROOT, Busy, assert_same_training, build, checkpoint, learner_for, tiny_run
 from unilab.learning.networks.models import Normalizer
 from unilab.learning.runs.checkpoint import open_checkpoint
 from unilab.learning.runs.migrations import ppo_state_from_rsl_rl
@@ -183,3 +183,18 @@ def test_the_entropy_bonus_halves_in_its_half_life(engine):
         [checkpoint(name, i)["learner"]["actor_state_dict"]["log_std"] for name in settings] for i in (1, 2)
     )
     assert torch.equal(*first) and second[0] < second[1]
+
+
+def test_the_saved_policy_is_a_moving_average_that_training_does_not_feel():
+    """With a share of 0.5, iteration 3 has a weight of 1 / 1.5, and iteration 4 of 1 / 2."""
+    for name, share in {"plain": 0, "averaged": 0.5}.items():
+        tiny_run(algo={"ema_share": share}, iterations=4, checkpoint_interval=1, run_dir=name)
+    plain = {i: checkpoint("plain", i)["learner"]["actor_state_dict"] for i in (2, 3, 4)}
+    saved = checkpoint("averaged", 4)["learner"]
+    torch.testing.assert_close(saved["latest_actor_state_dict"], plain[4], rtol=0, atol=0)
+    for name, weights in saved["actor_state_dict"].items():
+        mean = plain[2][name] / 6 + plain[3][name] / 3 + plain[4][name] / 2
+        torch.testing.assert_close(weights, plain[4][name] if "normalizer" in name else mean)
+
+    unilab.train(resume="averaged/checkpoint_000003.pt", iterations=4, run_dir="resumed")
+    assert_same_training(checkpoint("resumed", 4), checkpoint("averaged", 4))

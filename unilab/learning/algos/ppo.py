@@ -36,12 +36,21 @@ class Ppo(OnPolicy):
         self._entropy_coef = torch.full((), cfg.entropy_coef, device=env.device)
         self._symmetric = make_symmetric(env, self._models) if cfg.symmetry and not env.layout.agents else None
         self._is_trained = None if env.layout.agents else freeze_ignored_columns(env, self._models)
+        self._averaged: dict[str, Tensor] = {}
         self._capture()
 
     def iterate(self, iteration: int) -> Report:
         if half_life := self.cfg.entropy_half_life:
             self._entropy_coef.fill_(self.cfg.entropy_coef * 0.5 ** (iteration / half_life))
-        return super().iterate(iteration)
+        report = super().iterate(iteration)
+        if share := self.cfg.ema_share:
+            self._averaged = self._averaged or self._copy_of_actor()
+            latest = [x.detach() for x in self.actor.parameters()]
+            torch._foreach_lerp_(list(self._averaged.values()), latest, 1 / max(1.0, share * iteration))
+        return report
+
+    def _copy_of_actor(self) -> dict[str, Tensor]:
+        return {name: x.detach().clone() for name, x in self.actor.named_parameters()}
 
     def _record_choice(self, mean: Tensor) -> None:
         self.rollout.write(self.actions, self.in_place.action)
@@ -126,8 +135,21 @@ class Ppo(OnPolicy):
         if self._symmetric:
             self._symmetric.average_moments(self._variances, signed=False)
 
+    def shared_state(self) -> dict[str, Any]:
+        """The average takes the actor's place, so that it is what gets scored, exported and imitated."""
+        state = super().shared_state()
+        if self._averaged:
+            latest = state["latest_actor_state_dict"] = state["actor_state_dict"]
+            names = {id(x): name for name, x in self.actor.named_parameters()}
+            shared = self.actor.named_parameters(remove_duplicate=False)  # a layer may have several names
+            state["actor_state_dict"] = latest | {name: self._averaged[names[id(x)]] for name, x in shared}
+        return state
+
     def load(self, shared: dict[str, Any], own: dict[str, Any], same_episodes: bool) -> None:
         super().load(shared, own, same_episodes)
+        if latest := shared.get("latest_actor_state_dict"):
+            self._averaged = self._copy_of_actor() if self.cfg.ema_share else {}
+            self.actor.load_state_dict(latest)
         if self._symmetric:
             self._symmetric.release_if_untied()
 
