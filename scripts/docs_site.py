@@ -6,15 +6,19 @@ The README becomes the home page, each source file that a page links to gets a p
 import posixpath
 import re
 from pathlib import Path
+from typing import Any
 
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
+from mkdocs.structure.pages import Page
 
 import unilab
 
 ROOT = Path(__file__).resolve().parents[1]
 TOP_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
 LINK = re.compile(r"(?<=\]\()(?!https?:)[^)#]+")
+API_LINK = re.compile(r"\[(`.+?`)\]\(\.\./(\S+?)\.py\)")
+WITH_ALL_FIELDS = ("EnvCfg", "Randomize")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -23,13 +27,20 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     pages = {}
     for path, uri in paths.items():
         text = (ROOT / path).read_text("utf-8")
-        pages[uri] = _with_site_links(text, path, linked) + (_docstrings(text) if uri == "api.md" else "")
+        if uri == "api.md":
+            text = API_LINK.sub(_links_to_entries, text) + _docstrings(text)
+        pages[uri] = _with_site_links(text, path, linked)
     pages |= {_source_uri(path): _source_page(path) for path in linked}
     for uri, text in pages.items():
         if old := files.get_file_from_path(uri):
             files.remove(old)
         files.append(File.generated(config, uri, content=text))
     return files
+
+
+def on_page_content(html: str, page: Page, **_: Any) -> str:
+    """A docstring that names a page of the manual links to it."""
+    return re.sub(r"docs/([\w-]+)\.md", r'<a href="../\1/">\1.md</a>', html) if page.url == "api/" else html
 
 
 def _with_site_links(text: str, page: str, linked: set[str]) -> str:
@@ -55,16 +66,21 @@ def _source_page(path: str) -> str:
     return "\n\n".join([f"---\nsearch:\n  exclude: true\n---\n# `{path}`", *blocks])
 
 
+def _links_to_entries(link: re.Match[str]) -> str:
+    return re.sub(r"`(\w+)`", rf"[`\1`](#{link[2].replace('/', '.')}.\1)", link[1])
+
+
 def _docstrings(index: str) -> str:
     """A section for each row of the table in api.md, with an entry for each name in it."""
     lines = []
     for label, links in re.findall(r"^\| (.+?) \| (\[.+) \|$", index, flags=re.M):
         lines.append(f"## {label}")
-        for names, path in re.findall(r"\[(.+?)\]\(\.\./(\S+?)\.py\)", links):
+        for names, path in API_LINK.findall(links):
             module = path.replace("/", ".")
             for name in re.findall(r"`(\w+)`", names):
-                heading = _public_name(name, module, label)
-                lines.append(f"::: {module}.{name}\n    options: {{heading: {heading}, toc_label: {name}}}")
+                options = f"heading: {_public_name(name, module, label)}, toc_label: {name}"
+                options += ", show_if_no_docstring: true" if name in WITH_ALL_FIELDS else ""
+                lines.append(f"::: {module}.{name}\n    options: {{{options}}}")
     return "\n" + "\n\n".join(lines) + "\n"
 
 

@@ -14,7 +14,7 @@ def test_auto_picks_the_cpu_and_says_why(caplog):
     with caplog.at_level("INFO", "unilab"):
         env = unilab.make("cartpole", num_envs=2)
     assert (env.cfg.backend, env.device) == ("cpu", torch.device("cpu"))
-    assert "chose cpu on cpu, because there is no NVIDIA GPU" in caplog.text
+    assert "chose backend=cpu and env.device=cpu, because there is no NVIDIA GPU" in caplog.text
 
 
 @no_gpu

@@ -68,7 +68,7 @@ def choose_backend(name: str, device_name: str | None) -> tuple[str, torch.devic
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name == "auto":
         name, device, reason = automatic_choice(device)
-        log.info("backend=auto chose %s on %s, because %s.", name, device, reason)
+        log.info("backend=auto chose backend=%s and env.device=%s, because %s.", name, device, reason)
     elif name == "mjwarp":
         device = device or torch.device("cuda")
         if obstacle := _warp_obstacle(device):

@@ -115,7 +115,7 @@ def check(args: argparse.Namespace) -> dict[str, Any]:
     for note in notes:
         print(f"Note: {note}")
     compared = "".join(f", and {name} agrees with cpu" for name in others)
-    print(f"Findings: {len(findings)}." if findings else f"Nothing was found in {job.task_name}{compared}.")
+    print(f"Findings: {len(findings)}." if findings else f"No problems were found in {job.task_name}{compared}.")
     return {"ok": not findings, "findings": [vars(x) | {"fix": ADVICE[x.kind]} for x in findings], "notes": notes}
 
 
@@ -148,10 +148,10 @@ def replay(args: argparse.Namespace) -> dict[str, Any]:
     reports.replay(result)
     if writer and path:
         if not poses:
-            raise ConfigError(f"{args.dump} has no sound state to draw. Drop video=.")
+            raise ConfigError(f"{args.dump} has no finite state to draw. Drop video=.")
         poses = poses[-50 * _REPLAY_SECONDS * 2 :]
         writer.write(dump.model, poses, min(50, max(5, len(poses) / _REPLAY_SECONDS)), path)
-        print(f"Wrote {path}: a frame for each of the last {len(poses)} sound moments.")
+        print(f"Wrote {path}: a frame for each of the last {len(poses)} finite states.")
     return {"ok": result["first_wrong"] is None, **result, "video": cfg.video}
 
 

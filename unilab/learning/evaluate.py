@@ -46,7 +46,19 @@ def evaluate(
     env: Mapping[str, Any] | EnvCfg | None = None,
     **cfg: Any,
 ) -> Score:
-    """What `unilab eval --json` prints. `EnvCfg` fields go in `env`, as for `train`, or are keywords, as for `load`."""
+    """Score a run's deterministic policy, as `unilab eval` does.
+
+    Args:
+        run: A run's folder, a checkpoint, or a `Run`.
+        episodes: It is rounded up, so that every env runs the same number.
+        task_options: Changes to the task's settings.
+        task: As for `load`.
+        env: `EnvCfg` fields. They may also be given as keywords.
+
+    Returns:
+        A dict with `mean_return`, `mean_length`, `episodes`, `iteration`, the task's `metrics`, and for several agents
+            `agent_returns`.
+    """
     episodes = validated(_Settings, {"episodes": episodes}, "")["episodes"]
     settings = combined({"env": {"num_envs": envs_for(episodes)}}, {"env": env or {}}, {"env": cfg})["env"]
     loaded, policy = load(run, task_options, task=task, **settings)

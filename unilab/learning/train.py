@@ -35,7 +35,9 @@ class Run:
     """What `train` returns. It is taken wherever a run's path is."""
 
     dir: Path
+    """The run's folder."""
     iteration: int
+    """The last that was finished."""
     env_steps: int
     """On all ranks together."""
     stopped_by: str

@@ -90,7 +90,7 @@ class Trainer:
                 self._clips = Clips(self.env, self._video_writer, cfg.video_seconds)
                 self.learner.on_step = self._clips.after_step
         envs = f"{self.env.num_envs} envs" + (f" on each of {ranks.size} ranks," if ranks.size > 1 else "")
-        where = f"{self.env.cfg.backend} ({self.env.device}), in {self.run_dir}"
+        where = f"the {self.env.cfg.backend} backend (device {self.env.device}), in {self.run_dir}"
         log.info("Training %s with %s: %s on %s", cfg.task_name, cfg.algo.name, envs, where)
         for source in plan.sources.values() if leads else ():
             if source.to_load:

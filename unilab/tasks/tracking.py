@@ -64,6 +64,7 @@ class Tracking(LeggedTask):
     noise: _Amount = 1.0
     """A factor on all observation noise."""
     push_speed: _Amount = 0.3
+    """The most that a push adds to the base's velocity along x and along y, in m/s."""
     push_seconds: Positive = 8.0
     """The mean time between pushes."""
 

@@ -53,19 +53,23 @@ class Velocity(ReleasedNames, LeggedTask):
     forward_speed: Range | None = None
     """By default up to 1 m/s either way, and less for a small robot."""
     sideways_speed: Range | None = None
+    """By default half of that."""
     yaw_rate: Range = (-1.0, 1.0)
+    """In rad/s."""
     command_seconds: Positive = 10.0
+    """A new command is drawn this often."""
     can_stand: bool = True
     """A command of zero means to stand still, rather than to step in place."""
     speed_tolerance: Annotated[float, Field(ge=1e-4, le=100)] | None = None
     """The error in velocity, in m/s, at which `track_velocity` falls to 37%."""
     gait_seconds: _Seconds | None = None
-    """One stride. By default it grows with the root of the robot's height, as a pendulum's swing does."""
+    """One stride. By default it grows with the square root of the robot's height, as a pendulum's swing does."""
     swing_height: Annotated[float, Field(ge=1e-6, le=100)] | None = None
     """How high a foot should lift, in m."""
     noise: _Amount = 1.0
     """A factor on all observation noise."""
     push_speed: _Amount = 0.3
+    """The most that a push adds to the base's velocity along x and along y, in m/s."""
     push_seconds: Positive = 8.0
     """The mean time between pushes. In training, a biped gets 2.5 times as many."""
     height_scan: bool | Literal["critic"] = False
