@@ -69,8 +69,8 @@ def bring_real_robots(text):
     names = re.findall(r"menagerie:(\w+)", text) + [x for task, x in presets.items() if re.search(f"task={task}", text)]
     folders = {name: menagerie(name) for name in names}
     if "dance.csv" in text:
-        standing = mujoco.MjSpec.from_file(str(folders["unitree_g1"] / "g1.xml")).keys[0].qpos
-        save("dance.csv", csv_text(rows_of(np.tile(standing, (30, 1)))))
+        g1 = mujoco.MjSpec.from_file(str(folders["unitree_g1"] / "g1.xml"))
+        save("dance.csv", csv_text(rows_of(np.tile(g1.keys[0].qpos, (30, 1)))))
 
 
 def shrunk(words):

@@ -10,6 +10,7 @@ from unilab.errors import ConfigError
 from unilab.robots.motions.files import QuatOrder, Recording
 from unilab.robots.motions.skeleton import Skeleton
 
+_MAX_VALUE = 10_000  # there, float32 holds a position to a millimetre
 _TO_WXYZ = {"wxyz": [3, 4, 5, 6], "xyzw": [6, 3, 4, 5]}
 _SLACK = 0.01  # rad or m beyond a joint's range, which a retargeting tool's rounding may leave
 _MAX_BASE_SPEED = 10.0  # m/s
@@ -19,9 +20,10 @@ _SPANS_SHOWN = 4
 def checked_frames(recording: Recording, robot: Skeleton, quat_order: QuatOrder | None) -> np.ndarray:
     """With unit quaternions as (w, x, y, z). A `quat_order` that the user gives is trusted."""
     frames = recording.frames.copy()
-    for frame, column in np.argwhere(~np.isfinite(frames))[:1]:
-        value = "NaN" if np.isnan(frames[frame, column]) else "an infinite value"
-        problem = f"column {column + 1}, for {robot.label(column)}, has {value}"
+    for frame, column in np.argwhere(~(np.abs(frames) < _MAX_VALUE))[:1]:
+        value = frames[frame, column]
+        what = "NaN" if np.isnan(value) else f"{value:g}, and the limit is {_MAX_VALUE:,}"
+        problem = f"column {column + 1}, for {robot.label(column)}, has {what}"
         raise ConfigError(f"{recording.where(frame)}: {problem}. Fix that frame, or cut the motion before it.")
     _require_radians(recording, robot)
     lengths = np.linalg.norm(frames[:, 3:7], axis=1)
