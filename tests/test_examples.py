@@ -10,7 +10,7 @@ from support import ROOT, cli, menagerie, python
 EXAMPLES = ROOT / "examples"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_reacher_example_is_short_and_learns(capsys):
     assert len((EXAMPLES / "reacher.py").read_text().splitlines()) <= 25
     returns = []

@@ -23,6 +23,7 @@ class MoveRight(Counter):
         return {"push": -(sim.ctrl[:, 0] - 0.5).square()}
 
 
+@pytest.mark.slow
 def test_rsl_rls_own_runner_learns_the_best_action(tmp_path):
     env = unilab.rsl_rl.VecEnv(build(MoveRight(), num_envs=64))
     runner = OnPolicyRunner(env, settings("PPO", "GaussianDistribution", gamma=0.5), str(tmp_path), "cpu")

@@ -84,6 +84,7 @@ def test_the_memory_estimate_covers_convex_collisions_scratch():
     assert 1 <= bytes_per_world(model, m, room, worlds) * worlds / seen.allocated_bytes < 1.5
 
 
+@pytest.mark.slow
 def test_a_walkers_step_adds_few_nodes_to_the_engines(warp_cpu):
     env = unilab.make("velocity", num_envs=4, **warp_cpu)
     with as_on_a_gpu(4) as substep:

@@ -54,6 +54,7 @@ def go_on():
     Path("go").touch()
 
 
+@pytest.mark.slow
 def test_a_sweep_scores_each_run_outlives_a_bug_and_carries_on_when_given_again(capsys, fragile):
     words = ("train", "-m", *fragile, "task.fault=raises,none", "env.seed=4", "run_dir=sweep")
     status, result = diagnose(capsys, *words, "iterations=2")
@@ -77,7 +78,7 @@ def test_a_sweep_takes_classes_in_files():
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_joblib_trains_as_one_process_does_and_a_crash_ends_only_its_run(capsys, fragile):
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
     launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "run_dir=é ${x}'s")
@@ -91,7 +92,7 @@ def test_joblib_trains_as_one_process_does_and_a_crash_ends_only_its_run(capsys,
     assert_same_training(checkpoint("é ${x}'s/1", 2), checkpoint("alone", 2))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_under_submitit_a_pre_empted_run_saves_and_resumes(capsys, fragile):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     words = (*fragile, "iterations=6", "task.pause_at=7")

@@ -66,6 +66,7 @@ def test_a_gpu_run_on_a_laptop_is_told_to_use_the_cpu_backend(capsys):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent", "mappo", pytest.param("ippo", marks=pytest.mark.release)])
+@pytest.mark.slow
 def test_an_iteration_is_replayed_and_waits_once(algo):
     counts = []
 

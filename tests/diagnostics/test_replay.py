@@ -98,6 +98,7 @@ def test_with_no_recorder_or_no_folder_the_fault_is_still_raised():
         assert caught.value.dump is None
 
 
+@pytest.mark.slow
 def test_a_replay_makes_a_video(capsys):
     require_gl()
     diagnose(capsys, "replay", fault(Pushed()), "video=fault.mp4")

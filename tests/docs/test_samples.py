@@ -21,8 +21,8 @@ from motion_support import clip_options, csv_text, npz_arrays, rows_of
 from support import PAGES, ROOT, finish, menagerie, python, require_gl, start
 from unilab.cli.main import main
 
-QUICK = ("tutorial.md", "debugging-nans.md", "tasks.md", "coming-from.md", "api.md")
-LONGEST = ("backends.md", "diagnostics.md", "experiments.md")
+QUICK = ("debugging-nans.md", "tasks.md", "coming-from.md", "api.md")
+LONGEST = ("README.md", "motion-tracking.md", "multi-gpu.md", "backends.md", "diagnostics.md", "experiments.md")
 # tests/test_install.py and .ci/run cover these.
 RUN_ELSEWHERE = ("pip install", "uv sync", "source ", "git config", "pytest", ".ci/run", "uv run --group docs")
 TINY_RUN = ["env.num_envs=4", "algo.steps_per_env=4", "eval_episodes=2", "env.max_episode_seconds=0.2"]

@@ -19,6 +19,7 @@ from support import ROOT, Busy, Counter, assert_same_training, checkpoint, cli, 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+@pytest.mark.slow
 def test_python_and_the_command_line_give_the_same_run_score_and_file(capsys):
     run = tiny_run("cartpole", {"decimation": 2}, algo={"name": "ppo_recurrent", "gamma": 0.9}, run_dir=Path("é"))
     words = (
@@ -107,7 +108,7 @@ def test_an_error_or_ctrl_c_reaches_the_caller_after_a_checkpoint(strike, error)
     assert unilab.load("run")[1].iteration == 3 and list(map(signal.getsignal, SIGNALS)) == handlers
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_twenty_trials_leave_nothing_behind():
     def held():
         gc.collect()

@@ -87,6 +87,7 @@ def test_newton_moves_the_humanoid_nearly_as_pgs_does():
 
 
 @pytest.mark.parametrize("name", ["hopper", "ant"])
+@pytest.mark.slow
 def test_warp_matches_too(name, warp):
     terms = differences(name, count=100, **warp)
     assert share(*terms["qvel"]) < 0.01 and share(*terms["reward"]) < 0.02

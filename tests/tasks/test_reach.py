@@ -9,6 +9,7 @@ from support import menagerie, rollout
 @pytest.mark.parametrize(
     ("name", "joints", "span"), [(None, 4, 0.9), ("trs_so_arm100", 5, 0.6), ("franka_emika_panda", 7, 1.4)]
 )
+@pytest.mark.slow
 def test_targets_are_spread_so_that_chance_does_not_reach_them(name, joints, span):
     options = {"robot": f"menagerie:{name}"} if name and menagerie(name) else {}
     env = unilab.make("reach", task_options=options, backend="cpu", num_envs=100)

@@ -171,6 +171,7 @@ def test_the_generated_motion_walks_ahead_with_feet_that_do_not_slide(xml):
     assert np.median(moves) < 1e-4 and "keeps to" in env.task.check_notes(env.sim)[0]
 
 
+@pytest.mark.slow
 def test_a_run_needs_no_motion_file_even_with_other_settings():
     run = tiny_run("tracking", clip_options())
     first = unilab.evaluate(run, 2, CALM, backend="cpu")
@@ -185,6 +186,7 @@ def test_a_run_needs_no_motion_file_even_with_other_settings():
     assert bytes(model.text_data) == bytes(unilab.load(run)[0].sim.model.text_data)
 
 
+@pytest.mark.slow
 def test_the_example_performs_the_motion_from_the_exported_file_as_unilab_does():
     pytest.importorskip("onnxruntime")
     options = clip_options(np.r_[CLIP[[0] * 240], CLIP[:13]]) | CALM
@@ -207,6 +209,7 @@ def test_the_quadruped_learns_the_generated_motion():
     assert after["success"] > 0.95 and after["body_error"] < 0.6 * before["body_error"]
 
 
+@pytest.mark.slow
 def test_g1s_arms_are_learned_only_where_they_may_bear_weight():
     rows = np.loadtxt(real_clip("B_HandsUp.csv"), delimiter=",")[:30]
     standing = np.c_[rows[:, :3], rows[:, [6, 3, 4, 5]], rows[:, 7:]]

@@ -119,6 +119,7 @@ def exported(capsys, task="velocity", options=CALM, **settings):
         ("", "", 'position joint="x" ctrlrange="-1 2"', None),
     ],
 )
+@pytest.mark.slow
 def test_the_exported_force_range_is_the_tightest_limit(joint, tendon, actuator, limits, capsys):
     xml = f"""<mujoco><worldbody><body><freejoint/><geom size="1"/>
         <body><joint name="x" {joint}/><geom size="1"/></body></body></worldbody>
@@ -198,6 +199,7 @@ def as_motors(spec):
     ],
     ids=["over a gap", "with no floor", "too weak"],
 )
+@pytest.mark.slow
 def test_the_deployment_example_drives_motors_and_tells_a_collapse(kp, scenery, falls, capsys):
     pytest.importorskip("onnxruntime")
     Path("robot.xml").write_text(edited(as_motors).replace("<worldbody>", f"<worldbody>{scenery}"))

@@ -17,6 +17,7 @@ def no_display(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.mark.slow
 def test_a_video_needs_no_display_and_training_leaves_clips_and_curves(capsys):
     require_gl()
     cli(capsys, "train", *QUICK, "video_interval=2", "video_seconds=0.2")

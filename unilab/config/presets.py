@@ -5,6 +5,8 @@ patterns in another order than the command line does.
 """
 
 import contextlib
+import copy
+import functools
 import glob
 import os
 from collections.abc import Iterator
@@ -54,7 +56,7 @@ class Presets:
             problem = "A file cannot include itself." if path else suggest(name, self.names(group))
             raise ConfigError(f"Unknown {group} {name!r}{where}. {problem}")
         with _naming_the_file(f"the preset {path.name}"):
-            own = OmegaConf.to_container(OmegaConf.load(path))
+            own = copy.deepcopy(_parsed(path, path.read_bytes()))
         if not isinstance(own, dict):
             raise ConfigError(f"The preset {path} is a list. Write it as `key: value` lines.")
         settings: Settings = {str(key): value for key, value in own.items()}
@@ -107,6 +109,12 @@ def interpolated(settings: Settings, final: Settings) -> Settings:
     with _naming_the_file("the preset"):
         result = OmegaConf.to_container(OmegaConf.create(as_yaml(settings | final, settings)), resolve=True)
     return dict(restricted(result, settings))
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(path: Path, content: bytes) -> Any:
+    """Every run looks through all the shipped presets, and parsing is slow. `content` makes an edit count."""
+    return OmegaConf.to_container(OmegaConf.load(path))
 
 
 def _own_folder(config_dir: Path) -> Path:

@@ -274,6 +274,7 @@ def test_a_full_arena_is_reported():
     assert env.stats()["overflow"] == 2
 
 
+@pytest.mark.slow
 def test_the_default_room_is_ample(engine):
     with build(boxes(), num_envs=2, **engine) as env:
         rollout(env, 20)

@@ -227,7 +227,7 @@ def test_a_packed_transfer_keeps_every_value_and_type():
     assert_same(transfer_packed(tensors, torch.device("cpu")), tensors)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_one_seed_gives_one_run_across_processes():
     script = """if True:
         import hashlib, sys, torch, unilab

@@ -60,6 +60,7 @@ def test_a_student_comes_to_act_as_a_released_sac_teacher():
     assert (policy(obs) - expected).abs().mean() < 0.2 * expected.abs().mean()
 
 
+@pytest.mark.slow
 def test_replayed_on_a_gpu_it_learns_as_it_does_eagerly(recwarn):
     teacher = tiny_run(**env_for({"policy": ["qvel"]}), algo={"name": "ppo_recurrent"}, env={"obs_history": 2})
     for graphs in ("auto", "off"):

@@ -125,6 +125,7 @@ def test_losses_and_weights_agree_with_rsl_rl(task, algo, num_envs, settings):
 
 
 @pytest.mark.parametrize(("task", "algo"), [(Busy, "ppo"), (Sees, "ppo_recurrent")])
+@pytest.mark.slow
 def test_a_replayed_learner_equals_an_eager_one(warp, task, algo):
     """With normalisation on. It also shows that checking the graphs leaves no trace."""
     results = []

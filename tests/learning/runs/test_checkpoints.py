@@ -38,6 +38,7 @@ def test_a_checkpoint_alone_evaluates_exports_and_resumes():
 
 
 @pytest.mark.parametrize("name", ["config.yaml", "run.json", "model.mjb.gz", "metrics.csv"])
+@pytest.mark.slow
 def test_a_damaged_copy_does_no_harm(name):
     run = tiny_run()
     before = unilab.evaluate(run, 4)

@@ -28,7 +28,7 @@ TEAMS = {
 ALGOS |= {name: ("task=support:Trio", *settings) for name, settings in TEAMS.items()}
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_ten_iterations_equal_five_and_a_resume_of_five_in_a_new_process(capsys):
     for name, settings in ALGOS.items():
         for iterations in (5, 10):

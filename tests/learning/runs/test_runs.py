@@ -37,6 +37,7 @@ def test_the_default_run_shows_progress_and_leaves_only_its_folder(default_run):
     assert [path.name for path in folder.iterdir()] == ["runs"]
 
 
+@pytest.mark.slow
 def test_the_default_policy_holds_the_pole_up(default_run, engine, capsys):
     (run,) = (default_run[0] / "runs").iterdir()
     env, policy = unilab.load(run, num_envs=40, seed=5, **engine)
