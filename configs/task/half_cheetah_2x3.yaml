@@ -3,7 +3,7 @@ defaults: [half_cheetah, _self_]
 task_class: unilab.tasks.gym.multi_agent:HalfCheetah2x3
 algo: mappo
 
-# With less exploration early on, some seeds settle on a gait that flips over.
+# With less exploration early on, more seeds settle on a gait that flips over.
 tuned:
   cpu:
     iterations: 970

@@ -95,3 +95,17 @@ def test_two_agents_learn_to_carry():
     assert carried(env, policy) >= 0.9
     for idle in ([0, 0, 0, 1, 1, 1], [1, 1, 1, 0, 0, 0]):
         assert carried(env, lambda obs, idle=idle: policy(obs) * torch.tensor(idle)) <= 0.1
+
+
+def test_the_cheetahs_episodes_are_short_only_early_in_training():
+    def time_outs(steps):
+        return sum(int(env.step(torch.zeros(1, 6)).truncated) for _ in range(steps))
+
+    env = unilab.make("half_cheetah_2x3", {"short_episodes_until": 700}, num_envs=1, backend="cpu")
+    assert time_outs(160) == 0
+    env.task.before_training(env.sim)
+    assert time_outs(300) == 2
+    env.task.before_evaluation(env.sim)
+    assert time_outs(160) == 0
+    env.task.before_training(env.sim)
+    assert time_outs(300) == 0
