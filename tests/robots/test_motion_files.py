@@ -125,6 +125,8 @@ def test_isaacs_order_is_put_right_and_another_is_refused():
         (changed(6, 8, np.nan), "row 7: column 9, for front_left_pitch, has NaN"),
         (changed(6, 0, 1e300), "row 7: column 1, .* and the limit is 10,000"),
         (changed(0, 0, np.inf), "row 1: column 1, for the base's position, has inf"),
+        (changed(3, 0, 777).replace("777.00000000", "#DIV/0!"), "row 4: column 1 has '#DIV/0!'"),
+        (changed(0, 0, 777).replace("777.00000000", "#N/A"), "row 1: column 1 has '#N/A'"),
         (changed(3, 2, 777).replace("777.00000000", "n/a"), "row 4: column 3 has 'n/a', which is not a number"),
         (csv_text(np.c_[ROWS[:, :7], np.degrees(ROWS[:, 7:])]), "row 1: front_left_pitch is at 45.84.*degrees"),
         (csv_text(CLIP), r"row \d+: .* x, y, z, w, the robot is upside down.*motion_quat_order=wxyz"),

@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import itertools
 import math
+import re
 import zipfile
 import zlib
 from array import array
@@ -19,6 +20,7 @@ from unilab.robots.motions.skeleton import Skeleton
 MAX_SECONDS, MAX_FPS, MAX_MEGABYTES = 600, 1000, 256
 QuatOrder = Literal["xyzw", "wxyz"]
 _NPZ_KEYS = ("joint_pos", "body_pos_w", "body_quat_w")
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")  # and not a spreadsheet's error, such as #DIV/0!
 
 
 @dataclasses.dataclass
@@ -72,7 +74,7 @@ def _read_csv(path: Path, fps: float | None, robot: Skeleton) -> Recording:
             values = [_number(cell) for cell in cells]
             if not lines and cells and (values.count(None) > len(cells) / 2 or values == list(range(len(cells)))):
                 headers.append(cells[cells[0] == "#" :])  # pandas numbers the columns of a bare array
-            elif cells and not cells[0].startswith("#"):
+            elif cells and not _COMMENT.match(cells[0]):
                 _require_width(f"{path}, row {reader.line_num}", len(cells), robot)
                 if None in values:
                     column = values.index(None)
