@@ -132,9 +132,8 @@ def _over_defaults(cls: type[TaskSettings], given: Mapping[str, Any]) -> Setting
     changed = [name for name in given if python_state(values[name]) != usual.get(name)]
     replaced = [name for name, value in defaults.items() if declared.count(name) > 1 and value is not None]
     values = defaults | converted(cls, {name: values[name] for name in (*changed, *replaced)}, "task.")
-    converted(
-        _RewardWeights, {"reward_weights": values["reward_weights"]}, "task."
-    )  # whatever a subclass's hint allows
+    # Checked whatever a subclass's hint allows.
+    converted(_RewardWeights, {"reward_weights": values["reward_weights"]}, "task.")
     return values
 
 

@@ -230,7 +230,7 @@ class Runtime:
 
     def _warp(self) -> dict[Any, dict[str, Any]]:
         """Warp's CPU device plays the GPU that was last asked for. So use one device at a time with Warp."""
-        import mujoco_warp  # noqa: F401  (so that it is not imported without_prefix a false belief)
+        import mujoco_warp  # noqa: F401  (so that it is not imported under a false belief)
         import warp
 
         warp.config.log_level = max(warp.config.log_level, warp.LOG_WARNING)
