@@ -115,7 +115,7 @@ def test_ctrl_c_stops_a_launchers_runs_with_a_checkpoint_and_starts_no_more(frag
     go_on()
     result = finish(sweep, timeout=120)
     assert {x["stopped_by"] for x in json.loads(result.stdout)["runs"]} == {"SIGTERM"}, result.stderr
-    assert not Path("sweep/2").exists() and "To continue" in result.stderr
+    assert not Path("sweep/2").exists() and "To resume, give the same command" in result.stderr
 
 
 def test_jobs_that_run_at_once_get_different_gpus(tmp_path):
