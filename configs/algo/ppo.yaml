@@ -17,7 +17,9 @@ critic_groups: null  # by default "critic" if the task has it, and else the acto
 steps_per_env: 24  # in one iteration
 epochs: 5
 minibatches: 4
+optimizer: adam  # or soap: fewer env steps, and more computing for each
 learning_rate: 1.0e-3
+critic_learning_rate: null  # a fixed one; with null, the critic has the actor's
 desired_kl: 0.01  # the learning rate adapts to hold this; null keeps it fixed
 reward_scale: 1.0  # for the critic, which learns fastest when returns are of order 1
 gamma: 0.99

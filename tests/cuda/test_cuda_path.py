@@ -81,6 +81,15 @@ def test_an_iteration_is_replayed_and_waits_once(algo):
     assert all(eager <= 100 and waits == 1 for eager, waits in counts[1:]), counts
 
 
+@pytest.mark.slow
+def test_soap_is_replayed_too_and_adds_no_wait():
+    waits = []
+    task, settings = read_settings(["task=support:Busy", *SMALL, *ALGOS["ppo"], "algo.optimizer=soap", "env.graphs=on"])
+    with PretendGpu() as gpu:
+        unilab.train(task, callback=lambda progress: waits.append(gpu.waits.total()), iterations=2, **settings)
+    assert waits[1] - waits[0] == 1
+
+
 def test_tf32_is_on_in_the_learners_graphs_alone(capsys, monkeypatch):
     seen = set()
     spy = {"networks": (torch.nn.Linear, "forward"), "task": (unilab.Sim, "scale_action")}

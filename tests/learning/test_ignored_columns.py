@@ -10,10 +10,10 @@ from unilab.tasks.cartpole import Cartpole
 from unilab.tasks.velocity import Velocity
 
 
-@pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent"])
+@pytest.mark.parametrize("algo", [{}, {"name": "ppo_recurrent"}, {"optimizer": "soap"}], ids=["mlp", "gru", "soap"])
 def test_a_walking_policy_neither_reads_nor_moves_its_arms(algo):
     Path("robot.xml").write_text(biped())  # whose first two joints are the arms
-    run = tiny_run("velocity", {"robot": "robot.xml"}, env={"obs_history": 2}, algo={"name": algo}, iterations=3)
+    run = tiny_run("velocity", {"robot": "robot.xml"}, env={"obs_history": 2}, algo=algo, iterations=3)
     env, policy = unilab.load(run, num_envs=3, backend="cpu")
     places, obs = env.layout.observations["policy"], env.get_observations()
 

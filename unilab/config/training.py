@@ -38,7 +38,7 @@ ROLES = ("actor", "critic")
 FIXED_BY_WEIGHTS = (
     *("name", "hidden_dims", "cnn_channels", "activation", "normalize_observations", "init_std", "init_alpha"),
     *("rnn", "rnn_size", "teacher", "actor_options", "critic_options", "actor_groups", "critic_groups"),
-    "share_weights",
+    *("share_weights", "optimizer"),
 )
 """The settings that a resumed run cannot change."""
 
@@ -91,6 +91,8 @@ class PpoCfg(OnPolicyCfg, _WithCritic):
     value_coef: _Weight
     entropy_half_life: Annotated[float, Field(gt=0)] | None = None
     ema_share: _Share = 0.0
+    optimizer: Literal["adam", "soap"] = "adam"
+    critic_learning_rate: Annotated[float, Field(gt=0, le=10)] | None = None
     symmetry: bool = False
 
 

@@ -124,14 +124,17 @@ def test_losses_and_weights_agree_with_rsl_rl(task, algo, num_envs, settings):
     assert ends >= num_envs
 
 
-@pytest.mark.parametrize(("task", "algo"), [(Busy, "ppo"), (Sees, "ppo_recurrent")])
+@pytest.mark.parametrize(
+    ("task", "algo", "optimizer"), [(Busy, "ppo", "adam"), (Sees, "ppo_recurrent", "adam"), (Busy, "ppo", "soap")]
+)
 @pytest.mark.slow
-def test_a_replayed_learner_equals_an_eager_one(warp, task, algo):
+def test_a_replayed_learner_equals_an_eager_one(warp, task, algo, optimizer):
     """With normalisation on. It also shows that checking the graphs leaves no trace."""
     results = []
     for graphs in ("on", "off"):
         torch.manual_seed(0)
-        learner = learner_for(build(task(), num_envs=8, graphs=graphs, deterministic=True, **warp), *SMALL, algo=algo)
+        env = build(task(), num_envs=8, graphs=graphs, deterministic=True, **warp)
+        learner = learner_for(env, *SMALL, f"optimizer={optimizer}", algo=algo)
         assert bool(learner.graphs.replays) == (graphs == "on")
         results.append([[learner.iterate(i).scalars for i in range(3)], learner.shared_state(), learner.own_state()])
     tolerance = 1e-3 * (learner.env.device.type == "cuda")

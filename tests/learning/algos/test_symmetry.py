@@ -37,8 +37,9 @@ def asymmetry(run):
         ({"name": "ppo_recurrent", "rnn": "gru"}, {}),
         ({"name": "ppo_recurrent", "rnn": "lstm", "rnn_size": 9}, {}),
         ({}, {"backend": "mjwarp", "device": "cpu", "graphs": "on"}),
+        ({"optimizer": "soap"}, {}),
     ],
-    ids=["odd width", "history", "gru", "lstm", "replayed"],
+    ids=["odd width", "history", "gru", "lstm", "replayed", "soap"],
 )
 def test_a_trained_policy_is_exactly_symmetric(algo, env):
     run = tiny_run(Mirrored, env=env, algo=algo, iterations=3)

@@ -1,4 +1,4 @@
-"""What PPO and distillation share: a rollout of the actor with Gaussian noise, and then some epochs of Adam on it.
+"""What PPO and distillation share: a rollout of the actor with Gaussian noise, and then some epochs of descent on it.
 
 Like an env's step, an iteration is a few segments that work in place and never read a value on the host, so each can be
 replayed from a graph. Between them the host only draws random numbers, averages over ranks, and at the end reads once.
@@ -21,6 +21,7 @@ from unilab.env.torch_env import TorchEnv
 from unilab.learning.algos.learner import Learner, Report, require_room_for_networks
 from unilab.learning.algos.optimizer import Adam
 from unilab.learning.algos.rollout import Minibatch, Rollout
+from unilab.learning.algos.soap import Soap
 from unilab.learning.networks.custom import NetworkWatch
 from unilab.learning.networks.models import Model, Normalizer, make_actor, make_critic, shapes_seen_by
 from unilab.learning.networks.transfer import Inputs, Weights, transfer
@@ -47,7 +48,9 @@ class OnPolicy(Learner):
         self.actor = make_actor(layout, cfg, device)
         self._models: dict[str, Model] = {"actor": self.actor}
         self._models |= {"critic": make_critic(layout, cfg, device)} if "critic" in roles else {}
-        self.optimizer = Adam(self._models, cfg.learning_rate, cfg.max_grad_norm, extra)
+        optimizer = Soap if getattr(cfg, "optimizer", None) == "soap" else Adam
+        fixed_rates = {"critic": rate} if (rate := getattr(cfg, "critic_learning_rate", None)) else {}
+        self.optimizer = optimizer(self._models, cfg.learning_rate, fixed_rates, cfg.max_grad_norm, extra)
         sizes = cfg.steps_per_env, env.num_envs, shapes, num_targets, cfg.minibatches
         self.rollout = Rollout(*sizes, in_sequence=bool(self.actor.memory_sizes), device=device)
 
@@ -88,6 +91,7 @@ class OnPolicy(Learner):
     def update(self) -> None:
         self.rollout.shuffle()
         self._learn(self._run, self.cfg.epochs * self.cfg.minibatches, self.ranks.average)
+        self.optimizer.after_iteration()
 
     def _step_env(self) -> None:
         self.in_place.step()
@@ -179,7 +183,10 @@ class OnPolicy(Learner):
         return self._models[role].unroll(batch.obs, memory, batch.continues)
 
     def _descend(self) -> None:
-        self.optimizer.step()
+        self.optimizer.step(self._constrain)
+
+    def _constrain(self, gradients: Tensor) -> None:
+        """Take out of the optimiser's flat tensor what the weights may not move by."""
 
     def _measure_means(self) -> None:
         for group, mean in self._means.items():

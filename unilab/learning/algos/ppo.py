@@ -115,15 +115,24 @@ class Ppo(OnPolicy):
         self._losses += torch.stack([value_loss, surrogate_loss, entropy_loss])
 
     def _descend(self) -> None:
-        if desired := self.cfg.desired_kl:
+        if (desired := self.cfg.desired_kl) and self.cfg.optimizer == "adam":
             rate, kl = self.optimizer.learning_rate, self.optimizer.extra[0]
             raised = torch.where((kl > 0) & (kl < desired / 2), (rate * _RATE_FACTOR).clamp_(max=_MAX_RATE), rate)
             torch.where(kl > 2 * desired, (rate / _RATE_FACTOR).clamp_(min=_MIN_RATE), raised, out=rate)
-        if self._symmetric:
-            self._symmetric.weights.average_(self.optimizer.gradients[: -len(self.optimizer.extra)])
-        if self._is_trained is not None:
-            self.optimizer.gradients[: len(self._is_trained)].mul_(self._is_trained)
         super()._descend()
+
+    def _constrain(self, gradients: Tensor) -> None:
+        if self._symmetric:
+            self._symmetric.weights.average_(gradients[: -len(self.optimizer.extra)])
+        if self._is_trained is not None:
+            gradients[: len(self._is_trained)].mul_(self._is_trained)
+
+    def _conclude(self) -> None:
+        """SOAP's steps are of a steady size, so its rate adapts only now, to the last minibatch's KL divergence."""
+        if (desired := self.cfg.desired_kl) and self.cfg.optimizer == "soap":
+            factor = (desired / self.optimizer.extra[0].clamp(min=1e-12)).pow_(0.2).clamp_(0.7, 1.2)
+            self.optimizer.learning_rate.mul_(factor).clamp_(_MIN_RATE, _MAX_RATE)
+        super()._conclude()
 
     def _measure_means(self) -> None:
         super()._measure_means()
