@@ -44,7 +44,7 @@ if not task["has_own_ground"] and mujoco.mjtGeom.mjGEOM_PLANE not in [geom.type 
 model = spec.compile()
 data, reference = mujoco.MjData(model), mujoco.MjData(model)
 joints, root = settings["joints"], model.body(settings["base"]).jntadr[0]
-base, wanted = data.joint(root), reference.joint(root)
+base, wanted, averages = data.joint(root), reference.joint(root), {}
 
 
 def observe(frame, action):
@@ -60,6 +60,10 @@ def observe(frame, action):
         "joint_velocities": [data.joint(name).qvel[0] for name in joints],
         "last_action": action,
     }
+    for x in (x for x in terms if "of" in x):  # moving averages
+        before = averages.get(x["name"], np.zeros(x["size"]))
+        averages[x["name"]] = before + x["share"] * (sensed[x["of"]] - before) if frame else before
+    sensed |= averages
     return np.concatenate([x["table"][frame] if "table" in x else sensed[x["name"]] for x in terms], dtype=np.float32)
 
 

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 from pathlib import Path
 
 import mujoco
@@ -11,8 +12,11 @@ import torch
 import unilab
 from legged_support import CALM, QUADRUPED, biped, hexapod, in_world
 from motion_support import CLIP, MODEL, STANDING_HEIGHT, clip_options, qpos_at, real_clip, tracking
-from support import ROOT, assert_same, cli, cli_error, constant, host_reads, only, python, rollout, tiny_run
+from support import ROOT, assert_same, cli, cli_error, constant, host_reads, only, rollout, tiny_run
 from unilab.tasks.legged.start_sampler import StartSampler
+
+# A policy that is normalised and trained on a handful of samples may throw the robot over.
+GENTLE = {"steps_per_env": 50, "learning_rate": 1e-4, "desired_kl": None}
 
 
 def test_episodes_start_in_the_motion_and_its_end_is_a_time_out():
@@ -55,6 +59,7 @@ def test_a_fall_in_the_last_step_is_no_success():
     step = env.step(constant(env))
     assert step.info["metrics"]["success"].tolist() == step.truncated.tolist() == [True, False]
     assert step.terminated.tolist() == [False, True]
+    assert step.reward.tolist() == pytest.approx([0, -400], abs=7)  # the other terms' weights add up to 6.7
 
 
 def test_the_policy_sees_neither_its_place_nor_its_speed():
@@ -64,6 +69,18 @@ def test_the_policy_sees_neither_its_place_nor_its_speed():
     env.sim.write("qvel", env.sim.qvel + shift[:18], only(env, 1))
     seen = {group: torch.cat([*x.values()], 1) for group, x in env.task.observe(env.sim).items()}
     assert seen["policy"][0].equal(seen["policy"][1]) and not seen["critic"][0].equal(seen["critic"][1])
+
+
+def test_the_averages_are_of_the_noisy_terms_that_the_policy_saw_and_restart_with_the_episode():
+    env = tracking(clip_options() | {"noise": 1, "start_at": 1.9}, 200)
+    places, names = env.layout.observations["policy"], ("gyro", "turn", "joint_errors", "last_action")
+    steps = [env.step(constant(env) + 0.1 * i) for i in range(1, 6)]
+    for name in names:
+        expected = sum(0.2 * 0.8 ** (3 - i) * steps[i].obs["policy"][:, places[name]] for i in range(4))
+        torch.testing.assert_close(steps[3].obs["policy"][:, places[f"average_{name}"]], expected)
+        assert steps[4].truncated.all() and not steps[4].obs["policy"][:, places[f"average_{name}"]].any()
+    noise = [(x.obs["policy"][:, :3] - x.obs["critic"][:, :3]).numpy().ravel() for x in steps]  # the gyro's
+    np.testing.assert_allclose(np.cov(noise), np.eye(5) * 0.2**2 / 3, atol=2e-3)
 
 
 def test_starts_gather_before_failures_and_evaluation_takes_the_first_frame():
@@ -173,7 +190,7 @@ def test_the_generated_motion_walks_ahead_with_feet_that_do_not_slide(xml):
 
 @pytest.mark.slow
 def test_a_run_needs_no_motion_file_even_with_other_settings():
-    run = tiny_run("tracking", clip_options())
+    run = tiny_run("tracking", clip_options(), algo=GENTLE)
     first = unilab.evaluate(run, 2, CALM, backend="cpu")
     Path("clip.npy").unlink()
     assert unilab.evaluate(run, 2, CALM, backend="cpu") == first and first["mean_length"] == 100
@@ -187,17 +204,23 @@ def test_a_run_needs_no_motion_file_even_with_other_settings():
 
 
 @pytest.mark.slow
-def test_the_example_performs_the_motion_from_the_exported_file_as_unilab_does():
+def test_the_example_performs_the_motion_from_the_exported_file_as_unilab_does(monkeypatch, capsys):
     pytest.importorskip("onnxruntime")
-    options = clip_options(np.r_[CLIP[[0] * 240], CLIP[:13]]) | CALM
-    run = tiny_run("tracking", options, env={"obs_history": 2}, algo={"learning_rate": 0.001, "desired_kl": None})
+    options = clip_options(np.r_[CLIP[[0] * 240], CLIP[:13]]) | CALM | {"start_at": 0}
+    run = tiny_run("tracking", options, env={"obs_history": 2}, algo=GENTLE)
     Path("clip.npy").unlink()
     path, ours = unilab.export(run), unilab.evaluate(run, 1, backend="cpu")["metrics"]
     meta = {x.key: json.loads(x.value) for x in onnx.load(path).metadata_props}
     assert meta["default_pose"] is None and len(meta["task"]["motion"]["qpos"]) == 211
-    result = python(ROOT / "examples/tracking_onnx.py", path, run.dir / "model.mjz")
-    assert result.returncode == 0, result.stderr
-    assert float(result.stdout.split()[2]) == pytest.approx(ours["body_error"], abs=2e-4)
+    capsys.readouterr()
+    monkeypatch.setattr("sys.argv", ["example", str(path), str(run.dir / "model.mjz")])
+    example = runpy.run_path(str(ROOT / "examples/tracking_onnx.py"))
+    assert float(capsys.readouterr().out.split()[2]) == pytest.approx(ours["body_error"], abs=2e-4)
+    env, policy = unilab.load(run, num_envs=1, backend="cpu")
+    obs = env.reset()[0]
+    for _ in range(209):
+        obs = env.step(policy(obs)).obs
+    np.testing.assert_allclose(np.concatenate(example["history"]), obs["policy"][0], atol=1e-3)
 
 
 @pytest.mark.release

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -30,13 +31,15 @@ from unilab.tasks.legged.metadata import describe_tracking
 from unilab.tasks.legged.reference import Reference
 from unilab.tasks.legged.robot import STAND, LeggedTask
 from unilab.tasks.legged.start_sampler import StartSampler
-from unilab.tasks.parts import noisy, push
+from unilab.tasks.parts import push
 
 log = logging.getLogger(__name__)
 
 MAX_ACTION = 6.0
 MAX_TILT = 0.8  # rad from the reference's
 NOISE = {"gyro": 0.2, "up": 0.05, "turn": 0.05, "joint_errors": 0.01, "joint_velocities": 1.0}  # either way
+# One noisy frame says little about how the robot is moving, so the policy also gets moving averages of these terms.
+AVERAGED, AVERAGE_SECONDS = ("gyro", "turn", "joint_errors", "last_action"), 0.1
 _USUAL_MAX_SPEED = 30.0  # rad/s
 _Amount = Annotated[float, Field(ge=0, le=100)]
 
@@ -79,6 +82,7 @@ class Tracking(LeggedTask):
         "position": 0.3,
         "joints": 0.5,
         "action_rate": 0.1,
+        "fall": 400.0,  # about 2 s of reward. Without it, the policy risks falls to track more closely
     }
     _idle_action_scale: ClassVar = 0.12
 
@@ -136,6 +140,12 @@ class Tracking(LeggedTask):
         self._offsets = sim.buffer("offsets", (len(self.bodies) + len(self.feet), 3))  # of the bodies, then the feet
         self._turn = sim.buffer("turn", 4)  # from the reference's orientation to the base's, in the world
         self._points = torch.cat([self._reference.bodies, self._reference.feet], dim=1)
+        self._has_failed = sim.buffer("has_failed", dtype=torch.bool)
+        self._widths = dict.fromkeys((*NOISE, *AVERAGED), len(self.joints)) | {"gyro": 3, "up": 3, "turn": 3}
+        self._amounts = sim.tensor([amount for name, amount in NOISE.items() for _ in range(self._widths[name])])
+        self._noise = sim.buffer("noise", len(self._amounts))  # kept, so that the averages get what the policy gets
+        self._averages = sim.buffer("averages", sum(self._widths[name] for name in AVERAGED))
+        self._share = min(1.0, sim.dt / AVERAGE_SECONDS)
 
     def frame(self, sim: Sim) -> Tensor:
         """int64 (num_envs,): how far each env is into the motion, in control steps."""
@@ -152,9 +162,12 @@ class Tracking(LeggedTask):
         torch.sub(
             points - (base.position * self._level)[:, None], self._aligned(self._points[frame]), out=self._offsets
         )
+        is_tilted = self._turn[:, 1:3].norm(dim=1) > math.sin(MAX_TILT / 2)
+        is_off = self._offsets[..., 2].abs().amax(dim=1) > self._height / 3
+        torch.logical_or(is_tilted | is_off, self._errors()[0].mean(dim=1) > 0.4 * self._height, out=self._has_failed)
 
     def terminations(self, sim: Sim) -> dict[str, Tensor]:
-        return {"fell": self._has_failed()}
+        return {"fell": self._has_failed}
 
     def truncations(self, sim: Sim) -> dict[str, Tensor]:
         return {"motion_end": self.frame(sim) == self._last_frame}
@@ -175,12 +188,13 @@ class Tracking(LeggedTask):
             "joints": (self._driven.position - reference.joints[frame]).abs().mean(dim=1) / 0.15,
         }
         terms = dict(zip(errors, torch.stack(list(errors.values())).neg_().exp_(), strict=True))
-        return terms | {"action_rate": -(sim.action - sim.last_action).square().mean(dim=1)}
+        change = (sim.action - sim.last_action).square().mean(dim=1)
+        return terms | {"action_rate": -change, "fall": -self._has_failed.float()}
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
         frame = self.frame(sim)
         return {
-            "success": (frame == self._last_frame) & ~self._has_failed(),
+            "success": (frame == self._last_frame) & ~self._has_failed,
             "body_error": self._errors()[0].mean(dim=1),
             "drift": (self.performer.base.position - self._reference.base_position[frame])[:, :2].norm(dim=1),
         }
@@ -188,32 +202,28 @@ class Tracking(LeggedTask):
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
         self._starts.note(self.frame(sim), terminated)
         push(sim, self._root, self.push_speed, self._push_interval * self.push_seconds)
+        self._noise.copy_(self._draw_noise(sim))
+        seen = self._with_noise(self._sense(sim))
+        self._averages.lerp_(torch.cat([seen[name] for name in AVERAGED], dim=1), self._share)
 
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
         frame, reference, base = self.frame(sim), self._reference, sim.joint(self._root)
         position, quat = base.qpos.split([3, 4], dim=1)
-        sensed = {  # what a real robot has
-            "gyro": base.qvel[:, 3:],
-            "up": unrotate(quat, self._vertical),
-            "turn": to_rotvec(multiply(inverse(quat), reference.base_quat[frame])),
-            "joint_errors": reference.joints[frame] - self._driven.position,
-            "joint_velocities": self._driven.velocity,
-            "last_action": sim.action.clamp(-MAX_ACTION, MAX_ACTION),
-            **{name: table[frame] for name, table in reference.preview.items()},
-        }
+        sensed = self._sense(sim) | {name: table[frame] for name, table in reference.preview.items()}
+        averages = {f"average_{name}": x for name, x in self._split(self._averages, AVERAGED).items()}
         privileged = {
             "velocity": unrotate(quat, base.qvel[:, :3]),
             "position_error": unrotate(quat, reference.base_position[frame] - position),
             "foot_height_errors": reference.feet[frame, :, 2] - self._soles.position[..., 2],
             "foot_contacts": self.contacts.touching,
         }
-        with_noise = {name: noisy(sim, sensed[name], self.noise * amount) for name, amount in NOISE.items()}
-        return {"policy": sensed | with_noise, "critic": sensed | privileged}
+        return {"policy": self._with_noise(sensed) | averages, "critic": sensed | privileged}
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
         first = torch.where(mask, self._starts.draw(sim), self._first_frame, out=self._first_frame)
         sim.write("qpos", self._reference.start_qpos[first], mask)
         sim.write("qvel", self._reference.qvel[first], mask)
+        torch.where(mask[:, None], self._draw_noise(sim), self._noise, out=self._noise)
 
     def before_training(self, sim: Sim) -> None:
         """More pushes, so that there are more recoveries to learn from."""
@@ -234,6 +244,7 @@ class Tracking(LeggedTask):
         joints = [model.joint(name).id for name in self._driven.names]
         idle = [i for i, joint in enumerate(joints) if joint not in carrying and is_light[model.jnt_bodyid[joint]]]
         terms = ("action", "last_action", "joint_errors", "joint_velocities", *self._reference.preview)
+        terms += ("average_joint_errors", "average_last_action")
         return dict.fromkeys(terms, idle) if idle else {}
 
     def draw_markers(self, sim: Sim) -> dict[str, Marker]:
@@ -253,10 +264,32 @@ class Tracking(LeggedTask):
         return found or [f"The motion, of {self._motion.seconds:.2f} s, keeps to the joints' ranges and speeds."]
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
-        return describe_tracking(self, sim.model, self._reference, MAX_ACTION, type(self).act is Tracking.act)
+        averaged, has_usual_actions = dict.fromkeys(AVERAGED, self._share), type(self).act is Tracking.act
+        return describe_tracking(self, sim.model, self._reference, MAX_ACTION, averaged, has_usual_actions)
 
     def _skeleton(self, model: mujoco.MjModel) -> Skeleton:
         return Skeleton(model, model.body(self.base).id, model.key(STAND).qpos)
+
+    def _sense(self, sim: Sim) -> dict[str, Tensor]:
+        """What a real robot has."""
+        frame, reference, base = self.frame(sim), self._reference, sim.joint(self._root)
+        return {
+            "gyro": base.qvel[:, 3:],
+            "up": unrotate(base.qpos[:, 3:], self._vertical),
+            "turn": to_rotvec(multiply(inverse(base.qpos[:, 3:]), reference.base_quat[frame])),
+            "joint_errors": reference.joints[frame] - self._driven.position,
+            "joint_velocities": self._driven.velocity,
+            "last_action": sim.action.clamp(-MAX_ACTION, MAX_ACTION),
+        }
+
+    def _draw_noise(self, sim: Sim) -> Tensor:
+        return sim.uniform(-self.noise, self.noise, self._noise.shape) * self._amounts
+
+    def _with_noise(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
+        return terms | {name: terms[name] + x for name, x in self._split(self._noise, NOISE).items()}
+
+    def _split(self, columns: Tensor, names: Collection[str]) -> dict[str, Tensor]:
+        return dict(zip(names, columns.split([self._widths[name] for name in names], dim=1), strict=True))
 
     def _aligned(self, vectors: Tensor) -> Tensor:
         """The reference's `vectors`, (num_envs, n, 3), turned about the vertical to the base's heading."""
@@ -268,11 +301,6 @@ class Tracking(LeggedTask):
         """The distance of each tracked body, and of each foot, from the reference's."""
         distances, count = self._offsets.norm(dim=2), len(self._tracked.names)
         return distances[:, :count], distances[:, count:]
-
-    def _has_failed(self) -> Tensor:
-        is_tilted = self._turn[:, 1:3].norm(dim=1) > math.sin(MAX_TILT / 2)
-        is_off = self._offsets[..., 2].abs().amax(dim=1) > self._height / 3
-        return is_tilted | is_off | (self._errors()[0].mean(dim=1) > 0.4 * self._height)
 
 
 def _iterations(reference: Reference, height: float, num_feet: int) -> int:

@@ -22,6 +22,7 @@ _FADING = (
     "times 1 - rest. In each step rest grows by control_period / stopping_seconds, up to 1, if the command's norm is "
     "under stop_below. Otherwise, and at the start, it is 0"
 )
+_AVERAGE = "0 at the start. After each step it moves by share * (the term named in `of` - itself)"
 
 
 def describe_velocity(task: "Velocity", model: mujoco.MjModel, start_xy: list[float], clip: float) -> dict[str, Any]:
@@ -54,8 +55,14 @@ def describe_velocity(task: "Velocity", model: mujoco.MjModel, start_xy: list[fl
 
 
 def describe_tracking(
-    task: "Tracking", model: mujoco.MjModel, reference: Reference, clip: float, has_usual_actions: bool
+    task: "Tracking",
+    model: mujoco.MjModel,
+    reference: Reference,
+    clip: float,
+    averaged: dict[str, float],
+    has_usual_actions: bool,
 ) -> dict[str, Any]:
+    """`averaged` has the terms that have a moving average, with the newest value's share in it."""
     joints, base = {"joints": task.joints}, {"frame": {"body": task.base, "pos": [0, 0, 0], "quat": [1, 0, 0, 0]}}
     terms: dict[str, dict[str, Any]] = {
         "gyro": base | {"units": "rad/s", "formula": "the base's angular velocity"},
@@ -65,6 +72,8 @@ def describe_tracking(
         "joint_velocities": joints | {"units": "rad/s or m/s", "formula": "qvel"},
         "last_action": joints | {"units": "1", "formula": "the last output, within ±clip", "clip": clip},
     }
+    for name, share in averaged.items():
+        terms[f"average_{name}"] = terms[name] | {"formula": _AVERAGE, "of": name, "share": share}
     for name, table in reference.preview.items():
         terms[name] = {"units": "m, rad, s", "formula": "table[frame]", "table": _rows(table)}
     terms["reference_ahead"]["seconds"] = LOOK_AHEAD
