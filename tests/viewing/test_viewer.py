@@ -41,6 +41,7 @@ def viewing(run, height=500):
 
 def press(page, label):
     page.get_by_role("button", name=label, exact=True).click()
+    page.mouse.move(0, 0)  # left on the panel, the pointer may open a tooltip that covers the next button
 
 
 def scene_of(page):
