@@ -18,19 +18,21 @@ needs_a_browser = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
 
 
 @contextlib.contextmanager
-def viewing(run, height=500):
+def viewing(run, *settings):
     playwright = pytest.importorskip("playwright.sync_api")
-    server = start("-m", "unilab", "play", run, "backend=cpu", "port=0", "browser=false")
+    server = start("-m", "unilab", "play", run, "backend=cpu", "port=0", "browser=false", *settings)
     try:
         url = next(found[1] for line in server.stdout if (found := re.search(r"viewer is at (\S+)\.", line)))
         sockets = psutil.Process(server.pid).net_connections()
         assert {x.laddr.ip for x in sockets if x.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         with playwright.sync_playwright() as driver:
             browser = driver.chromium.launch(executable_path=BROWSER, args=["--enable-unsafe-swiftshader"])
-            page = browser.new_page(viewport={"width": 900, "height": height})
+            page = browser.new_page(viewport={"width": 900, "height": 500})
             page.route(lambda address: not address.startswith(url), lambda route: route.abort())
             page.set_default_timeout(90_000)
-            page.goto(url)
+            # Without a GPU, the page would lower its resolution under load, and lay a warning over the scene.
+            page.goto(f"{url}/?fixedDpr=1")
+            page.add_style_tag(content=".mantine-Notification-root { display: none !important }")
             page.get_by_text(re.compile(r"env 0, step [1-9]")).wait_for()
             yield page
     finally:
@@ -74,7 +76,8 @@ def test_a_robot_is_steered_in_a_browser_with_markers_and_plots():
         red, green, blue = scene_of(page)
         return ((green > red + 50) & (green > blue + 50)).sum()
 
-    with viewing(str(tiny_run("velocity", iterations=0).dir)) as page:
+    # In one long episode, the robot's heading does not depend on how soon the page is paused.
+    with viewing(str(tiny_run("velocity", iterations=0).dir), "env.max_episode_seconds=3600") as page:
         for name in ("track_velocity", "tracking_error"):
             page.locator(".u-legend").get_by_text(name).wait_for(state="attached")
         press(page, "Pause")
