@@ -71,6 +71,29 @@ def test_the_policy_sees_neither_its_place_nor_its_speed():
     assert seen["policy"][0].equal(seen["policy"][1]) and not seen["critic"][0].equal(seen["critic"][1])
 
 
+def test_the_critics_errors_and_stance_agree_with_plain_mujoco():
+    env = tracking(clip_options() | {"start_at": 1.0})
+    model, wanted, speed = env.sim.model, qpos_at([1.0])[0], env.sim.qvel[0, :3].numpy().copy()
+    state = qpos_at([1.0], 2.5)[0]
+    state[10:13] += 0.3
+    env.sim.write("qpos", env.sim.tensor(np.tile(state, (2, 1))), only(env, 0, 1))
+
+    def posed(qpos):
+        (data := mujoco.MjData(model)).qpos[:] = qpos
+        mujoco.mj_forward(model, data)
+        feet = np.array([data.site(f"unilab_foot{index}").xpos for index in range(4)])
+        axes = data.xmat[1].reshape(3, 3)
+        return (feet - qpos[:3]) @ axes, speed @ axes, feet - data.subtree_com[1], np.arctan2(axes[1, 0], axes[0, 0])
+
+    (feet, velocity, stance, yaw), (wanted_feet, wanted_velocity, *_) = posed(state), posed(wanted)
+    seen = {name: x[0].numpy() for name, x in env.task.observe(env.sim)["critic"].items()}
+    turned = stance[:, :2] @ [[np.cos(yaw), -np.sin(yaw)], [np.sin(yaw), np.cos(yaw)]]
+    np.testing.assert_allclose(seen["stance"], turned.ravel(), atol=1e-4)
+    np.testing.assert_allclose(seen["foot_errors"], (feet - wanted_feet)[:, :2].ravel(), atol=1e-4)
+    np.testing.assert_allclose(seen["velocity_error"], velocity - wanted_velocity, atol=1e-4)
+    assert min(np.abs(seen[name]).max() for name in ("foot_errors", "velocity_error")) > 0.02
+
+
 def test_the_averages_are_of_the_noisy_terms_that_the_policy_saw_and_restart_with_the_episode():
     env = tracking(clip_options() | {"noise": 1, "start_at": 1.9}, 200)
     places, names = env.layout.observations["policy"], ("gyro", "turn", "joint_errors", "last_action")
@@ -190,7 +213,7 @@ def test_the_generated_motion_walks_ahead_with_feet_that_do_not_slide(xml):
 
 @pytest.mark.slow
 def test_a_run_needs_no_motion_file_even_with_other_settings():
-    run = tiny_run("tracking", clip_options(), algo=GENTLE)
+    run = tiny_run("tracking", clip_options() | {"action_scale": 0.01, "push_speed": 0})  # so that it cannot fall
     first = unilab.evaluate(run, 2, CALM, backend="cpu")
     Path("clip.npy").unlink()
     assert unilab.evaluate(run, 2, CALM, backend="cpu") == first and first["mean_length"] == 100

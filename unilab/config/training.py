@@ -90,9 +90,12 @@ class PpoCfg(OnPolicyCfg, _WithCritic):
     entropy_coef: _Weight
     value_coef: _Weight
     entropy_half_life: Annotated[float, Field(gt=0)] | None = None
+    desired_kl_decay: Annotated[float, Field(gt=0)] | None = None
     ema_share: _Share = 0.0
     optimizer: Literal["adam", "soap"] = "adam"
     critic_learning_rate: Annotated[float, Field(gt=0, le=10)] | None = None
+    estimated_terms: list[str] = field(default_factory=list)
+    estimation_coef: _Weight = 3.0
     symmetry: bool = False
 
 

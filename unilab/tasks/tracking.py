@@ -131,13 +131,15 @@ class Tracking(LeggedTask):
         servos = JointAction(self._driven, "raw", self.action_scale, clip=math.inf)
         self._actions, self.num_actions, self.action_limit = Actions(servos), len(self.joints), MAX_ACTION
         self._feedforward = (self._reference.targets - self._driven.default_position) / servos.scale
-        self._root = sim.model.joint(sim.model.body(self.base).jntadr[0]).name
+        self._base_id = sim.model.body(self.base).id
+        self._root = sim.model.joint(sim.model.body_jntadr[self._base_id]).name
         self._height, self._level, self._vertical = self.height, sim.tensor([1, 1, 0]), sim.tensor([0, 0, 1])
         self._beside = sim.tensor([0.35 * skeleton.size, 0.75 * skeleton.size, 0])
         self._base_columns, self._push_interval = skeleton.qpos.start, sim.tensor(1.0)  # a share of push_seconds
 
         self._first_frame = sim.buffer("first_frame", dtype=torch.int64)
         self._offsets = sim.buffer("offsets", (len(self.bodies) + len(self.feet), 3))  # of the bodies, then the feet
+        self._body_error = sim.buffer("body_error")
         self._turn = sim.buffer("turn", 4)  # from the reference's orientation to the base's, in the world
         self._points = torch.cat([self._reference.bodies, self._reference.feet], dim=1)
         self._has_failed = sim.buffer("has_failed", dtype=torch.bool)
@@ -159,12 +161,12 @@ class Tracking(LeggedTask):
         frame, base = self.frame(sim), self.performer.base
         self._turn.copy_(multiply(base.quat, inverse(self._reference.base_quat[frame])))
         points = torch.cat([self._tracked.position, self._soles.position], dim=1)
-        torch.sub(
-            points - (base.position * self._level)[:, None], self._aligned(self._points[frame]), out=self._offsets
-        )
+        wanted = _about_vertical(self._turn, self._points[frame])
+        torch.sub(points - (base.position * self._level)[:, None], wanted, out=self._offsets)
+        torch.mean(self._offsets[:, : len(self._tracked.names)].norm(dim=2), dim=1, out=self._body_error)
         is_tilted = self._turn[:, 1:3].norm(dim=1) > math.sin(MAX_TILT / 2)
         is_off = self._offsets[..., 2].abs().amax(dim=1) > self._height / 3
-        torch.logical_or(is_tilted | is_off, self._errors()[0].mean(dim=1) > 0.4 * self._height, out=self._has_failed)
+        torch.logical_or(is_tilted | is_off, self._body_error > 0.4 * self._height, out=self._has_failed)
 
     def terminations(self, sim: Sim) -> dict[str, Tensor]:
         return {"fell": self._has_failed}
@@ -174,13 +176,12 @@ class Tracking(LeggedTask):
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         frame, reference, height = self.frame(sim), self._reference, self._height
-        bodies, feet = self._errors()
-        base, lifts = sim.joint(self._root), self._offsets[:, bodies.shape[1] :, 2].abs()
-        velocity = self._aligned(reference.linear_velocity[frame, None])[:, 0]
+        base, feet = sim.joint(self._root), self._offsets[:, len(self._tracked.names) :]
+        velocity = _about_vertical(self._turn, reference.linear_velocity[frame, None])[:, 0]
         errors = {  # each in units of the error at which its reward falls to 37%
-            "bodies": bodies.mean(dim=1) / (0.1 * height),
-            "feet": feet.mean(dim=1) / (0.13 * height),
-            "foot_heights": lifts.mean(dim=1) / (0.06 * height),
+            "bodies": self._body_error / (0.1 * height),
+            "feet": feet.norm(dim=2).mean(dim=1) / (0.13 * height),
+            "foot_heights": feet[..., 2].abs().mean(dim=1) / (0.06 * height),
             "orientation": self._turn[:, 1:].norm(dim=1) / 0.2,
             "velocity": (base.qvel[:, :3] - velocity).norm(dim=1) / (0.55 * math.sqrt(height)),
             "spin": (base.qvel[:, 3:] - reference.angular_velocity[frame]).norm(dim=1) / 2,
@@ -195,7 +196,7 @@ class Tracking(LeggedTask):
         frame = self.frame(sim)
         return {
             "success": (frame == self._last_frame) & ~self._has_failed,
-            "body_error": self._errors()[0].mean(dim=1),
+            "body_error": self._body_error,
             "drift": (self.performer.base.position - self._reference.base_position[frame])[:, :2].norm(dim=1),
         }
 
@@ -210,11 +211,15 @@ class Tracking(LeggedTask):
         frame, reference, base = self.frame(sim), self._reference, sim.joint(self._root)
         position, quat = base.qpos.split([3, 4], dim=1)
         sensed = self._sense(sim) | {name: table[frame] for name, table in reference.preview.items()}
+        soles, centre = self._soles.position, sim.subtree_com[:, self._base_id, None]
+        foot_errors = unrotate(quat[:, None], soles - position[:, None]) - reference.feet_from_base[frame]
         averages = {f"average_{name}": x for name, x in self._split(self._averages, AVERAGED).items()}
         privileged = {
-            "velocity": unrotate(quat, base.qvel[:, :3]),
             "position_error": unrotate(quat, reference.base_position[frame] - position),
-            "foot_height_errors": reference.feet[frame, :, 2] - self._soles.position[..., 2],
+            "stance": _about_vertical(inverse(quat), soles - centre)[..., :2].flatten(1),
+            "foot_errors": foot_errors[..., :2].flatten(1),
+            "velocity_error": unrotate(quat, base.qvel[:, :3]) - reference.own_velocity[frame],
+            "foot_height_errors": reference.feet[frame, :, 2] - soles[..., 2],
             "foot_contacts": self.contacts.touching,
         }
         return {"policy": self._with_noise(sensed) | averages, "critic": sensed | privileged}
@@ -291,16 +296,12 @@ class Tracking(LeggedTask):
     def _split(self, columns: Tensor, names: Collection[str]) -> dict[str, Tensor]:
         return dict(zip(names, columns.split([self._widths[name] for name in names], dim=1), strict=True))
 
-    def _aligned(self, vectors: Tensor) -> Tensor:
-        """The reference's `vectors`, (num_envs, n, 3), turned about the vertical to the base's heading."""
-        angle = 2 * torch.atan2(self._turn[:, 3:], self._turn[:, :1])
-        (x, y, z), cos, sin = vectors.unbind(dim=2), angle.cos(), angle.sin()
-        return torch.stack([cos * x - sin * y, sin * x + cos * y, z], dim=2)
 
-    def _errors(self) -> tuple[Tensor, Tensor]:
-        """The distance of each tracked body, and of each foot, from the reference's."""
-        distances, count = self._offsets.norm(dim=2), len(self._tracked.names)
-        return distances[:, :count], distances[:, count:]
+def _about_vertical(quat: Tensor, vectors: Tensor) -> Tensor:
+    """`vectors`, (num_envs, n, 3), rotated by the yaw of `quat` alone."""
+    angle = 2 * torch.atan2(quat[:, 3:], quat[:, :1])
+    (x, y, z), cos, sin = vectors.unbind(dim=2), angle.cos(), angle.sin()
+    return torch.stack([cos * x - sin * y, sin * x + cos * y, z], dim=2)
 
 
 def _iterations(reference: Reference, height: float, num_feet: int) -> int:

@@ -134,9 +134,11 @@ def test_a_replayed_learner_equals_an_eager_one(warp, task, algo, optimizer):
     for graphs in ("on", "off"):
         torch.manual_seed(0)
         env = build(task(), num_envs=8, graphs=graphs, deterministic=True, **warp)
-        learner = learner_for(env, *SMALL, f"optimizer={optimizer}", algo=algo)
+        estimated = ["estimated_terms=[force]"] * (optimizer == "soap")
+        learner = learner_for(env, *SMALL, f"optimizer={optimizer}", *estimated, algo=algo)
         assert bool(learner.graphs.replays) == (graphs == "on")
         results.append([[learner.iterate(i).scalars for i in range(3)], learner.shared_state(), learner.own_state()])
+        assert ("loss/estimation" in results[-1][0][0]) == bool(estimated)
     tolerance = 1e-3 * (learner.env.device.type == "cuda")
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
@@ -187,6 +189,16 @@ def test_the_entropy_bonus_halves_in_its_half_life(engine):
         [checkpoint(name, i)["learner"]["actor_state_dict"]["log_std"] for name in settings] for i in (1, 2)
     )
     assert torch.equal(*first) and second[0] < second[1]
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+def test_the_desired_kl_decays(optimizer):
+    """So the first iteration, at 100 with a decay of 1e-12, is one at about 1e-10: the learning rate falls."""
+    rates = []
+    for algo in ({"desired_kl": 100, "desired_kl_decay": 1e-12}, {"desired_kl": 1e-10}, {"desired_kl": 100}):
+        run = tiny_run(algo=algo | {"optimizer": optimizer}, iterations=1)
+        rates.append(checkpoint(run.dir, 1)["learner"]["optimizer_state_dict"]["learning_rate"])
+    assert rates[0] == rates[1] < 1e-3 < rates[2]
 
 
 def test_the_saved_policy_is_a_moving_average_that_training_does_not_feel():

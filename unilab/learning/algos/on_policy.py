@@ -64,7 +64,11 @@ class OnPolicy(Learner):
         self._noise = self.rollout.record(env.num_actions)
         normalized = [group for model in self._models.values() for group in model.normalized]
         self._means, self._variances = ({group: zeros(*shapes[group]) for group in normalized} for _ in range(2))
-        self._losses, self._figures = zeros(len(self.LOSSES)), zeros(len(self.LOSSES) + 3)
+        self._report_losses(*self.LOSSES)
+
+    def _report_losses(self, *names: str) -> None:
+        self._loss_names = names
+        self._losses, self._figures = (torch.zeros(len(names) + x, device=self.env.device) for x in (0, 3))
 
     def iterate(self, iteration: int) -> Report:
         with self.ranks.together():
@@ -78,7 +82,7 @@ class OnPolicy(Learner):
             (*logged, size_of_weights), stats = self.in_place.read(self._figures)
         if not math.isfinite(size_of_weights):
             self.require_finite_weights(iteration)
-        names = [*(f"loss/{name}" for name in self.LOSSES), "learner/learning_rate", "learner/mean_policy_std"]
+        names = [*(f"loss/{name}" for name in self._loss_names), "learner/learning_rate", "learner/mean_policy_std"]
         return Report(dict(zip(names, logged, strict=True)), stats)
 
     @torch.inference_mode()

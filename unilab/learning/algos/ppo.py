@@ -1,6 +1,7 @@
 """Proximal policy optimisation, feed-forward or recurrent."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.distributions import Normal, kl_divergence
 
 from unilab.config.training import PpoCfg
 from unilab.env.torch_env import TorchEnv
+from unilab.learning.algos.estimation import make_estimation
 from unilab.learning.algos.ignored_columns import freeze_ignored_columns
 from unilab.learning.algos.learner import Report
 from unilab.learning.algos.on_policy import OnPolicy
@@ -34,14 +36,20 @@ class Ppo(OnPolicy):
         self.values, self.rewards, self.returns = record(agents), record(agents), record(agents)
         self._old_log_std = torch.zeros(env.num_actions, device=env.device)
         self._entropy_coef = torch.full((), cfg.entropy_coef, device=env.device)
+        self._desired_kl = torch.full((), cfg.desired_kl or 0.0, device=env.device)
         self._symmetric = make_symmetric(env, self._models) if cfg.symmetry and not env.layout.agents else None
         self._is_trained = None if env.layout.agents else freeze_ignored_columns(env, self._models)
+        self._estimation = make_estimation(cfg.estimated_terms, env.layout, self._models, bool(self._symmetric))
+        if self._estimation:
+            self._report_losses(*self.LOSSES, "estimation")
         self._averaged: dict[str, Tensor] = {}
         self._capture()
 
     def iterate(self, iteration: int) -> Report:
         if half_life := self.cfg.entropy_half_life:
             self._entropy_coef.fill_(self.cfg.entropy_coef * 0.5 ** (iteration / half_life))
+        if (desired := self.cfg.desired_kl) and (decay := self.cfg.desired_kl_decay):
+            self._desired_kl.fill_(desired / (1 + iteration / decay))
         report = super().iterate(iteration)
         if share := self.cfg.ema_share:
             self._averaged = self._averaged or self._copy_of_actor()
@@ -100,8 +108,9 @@ class Ppo(OnPolicy):
         cfg, batch = self.cfg, self.rollout.next_minibatch()
         actions, old_means, old_log_probabilities, advantages, returns = batch.targets.split(self._target_widths, 1)
         with torch.enable_grad():
-            means, values = self._unroll("actor", batch), self._unroll("critic", batch)
-            log_std = self.actor.bounded_log_std()
+            run_actor = partial(self._unroll, "actor", batch)
+            means, errors = self._estimation.beside(run_actor, batch.obs) if self._estimation else (run_actor(), None)
+            values, log_std = self._unroll("critic", batch), self.actor.bounded_log_std()
             ratio = (self._log_probabilities(actions, means, log_std) - old_log_probabilities).exp()
             gains = torch.minimum(advantages * ratio, advantages * ratio.clamp(1 - cfg.clip, 1 + cfg.clip))
             # The value loss has no clip: that would be in units of return, and so depend on the reward's scale.
@@ -109,14 +118,18 @@ class Ppo(OnPolicy):
             surrogate_loss = -(batch.weights @ gains).sum()
             entropy_loss = -log_std.sum() - 0.5 * len(log_std) * math.log(2 * math.pi * math.e)
             loss = surrogate_loss + cfg.value_coef * value_loss + self._entropy_coef * entropy_loss
+            parts = [value_loss, surrogate_loss, entropy_loss]
+            if errors is not None:
+                parts.append(batch.weights @ errors)
+                loss = loss + cfg.estimation_coef * parts[-1]
         before = Normal(old_means, self._old_log_std.exp(), validate_args=False)  # validating would read the host
         kl = kl_divergence(before, Normal(means, log_std.exp(), validate_args=False)).sum(dim=1) @ batch.weights
         self.optimizer.differentiate(loss, extra=[kl])
-        self._losses += torch.stack([value_loss, surrogate_loss, entropy_loss])
+        self._losses += torch.stack(parts)
 
     def _descend(self) -> None:
-        if (desired := self.cfg.desired_kl) and self.cfg.optimizer == "adam":
-            rate, kl = self.optimizer.learning_rate, self.optimizer.extra[0]
+        if self.cfg.desired_kl and self.cfg.optimizer == "adam":
+            rate, kl, desired = self.optimizer.learning_rate, self.optimizer.extra[0], self._desired_kl
             raised = torch.where((kl > 0) & (kl < desired / 2), (rate * _RATE_FACTOR).clamp_(max=_MAX_RATE), rate)
             torch.where(kl > 2 * desired, (rate / _RATE_FACTOR).clamp_(min=_MIN_RATE), raised, out=rate)
         super()._descend()
@@ -129,8 +142,8 @@ class Ppo(OnPolicy):
 
     def _conclude(self) -> None:
         """SOAP's steps are of a steady size, so its rate adapts only now, to the last minibatch's KL divergence."""
-        if (desired := self.cfg.desired_kl) and self.cfg.optimizer == "soap":
-            factor = (desired / self.optimizer.extra[0].clamp(min=1e-12)).pow_(0.2).clamp_(0.7, 1.2)
+        if self.cfg.desired_kl and self.cfg.optimizer == "soap":
+            factor = (self._desired_kl / self.optimizer.extra[0].clamp(min=1e-12)).pow_(0.2).clamp_(0.7, 1.2)
             self.optimizer.learning_rate.mul_(factor).clamp_(_MIN_RATE, _MAX_RATE)
         super()._conclude()
 

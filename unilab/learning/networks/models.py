@@ -114,13 +114,13 @@ class Model(nn.Module):
 
     def alone(self, agent: str, values: Tensor) -> Tensor:
         assert isinstance(self.network, Team)
-        return self.network.alone(agent, self._normalize(agent, values))
+        return self.network.alone(agent, self.normalize(agent, values))
 
-    def _normalize(self, group: str, values: Tensor) -> Tensor:
+    def normalize(self, group: str, values: Tensor) -> Tensor:
         return self.normalizers[self.normalized.index(group)](values) if group in self.normalized else values
 
     def _inputs(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        inputs = {group: self._normalize(group, obs[group]) for group in self.groups}
+        inputs = {group: self.normalize(group, obs[group]) for group in self.groups}
         return inputs | {group: order(inputs[group]) for group, order in zip(self.groups, self.orders, strict=False)}
 
 

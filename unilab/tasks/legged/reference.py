@@ -22,6 +22,7 @@ class Reference:
         qpos, qvel: The whole scene's.
         start_qpos: Within the joints' ranges, and out of the ground.
         base_position, base_quat, linear_velocity: In the world. `angular_velocity` is in the base's frame.
+        own_velocity, feet_from_base: The base's linear velocity, and the feet's positions, in the base's frame.
         bodies, feet: Their positions, (frames, n, 3), less the base's x and y.
         joints: The positions of the driven joints.
         targets: What the servos need to take these joints to the next frame, if nothing touches the robot.
@@ -71,6 +72,9 @@ class Reference:
         self.base_position, self.base_quat = self.qpos[:, robot.qpos][:, :7].split([3, 4], dim=1)
         self.linear_velocity, self.angular_velocity = self.qvel[:, robot.qvel][:, :6].split(3, dim=1)
         self.bodies, self.feet = sim.tensor(places).split([len(points), num_feet], dim=1)
+        self.own_velocity = unrotate(self.base_quat, self.linear_velocity)
+        above_origin = self.base_position * sim.tensor([0, 0, 1])
+        self.feet_from_base = unrotate(self.base_quat[:, None], self.feet - above_origin[:, None])
 
         position, quat, feet = (
             torch.tensor(frames[:, :3]),
