@@ -118,7 +118,7 @@ def export(args: argparse.Namespace) -> dict[str, Any]:
     print(f"Wrote {path}: the policy from iteration {metadata['iteration']}.")
     for agent in metadata.get("agents", ()):
         print(f"Wrote {agent_path(path, agent)}: {agent} alone.")
-    if metadata["action_scale"] is None:
+    if metadata["action_scale"] is None and not metadata["task"].get("moving_targets"):
         print("The task's actions are not a fixed scale and offset of its controls, so the metadata gives none.")
     return {"path": str(path), "metadata": metadata}
 

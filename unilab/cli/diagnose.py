@@ -115,7 +115,8 @@ def check(args: argparse.Namespace) -> dict[str, Any]:
     for note in notes:
         print(f"Note: {note}")
     compared = "".join(f", and {name} agrees with cpu" for name in others)
-    print(f"Findings: {len(findings)}." if findings else f"No problems were found in {job.task_name}{compared}.")
+    verdict = f"Findings: {len(findings)}." if findings else f"No problems were found in {job.task_name}{compared}."
+    print(verdict + (" That leaves out the notes above, so read them too." if notes else ""))
     return {"ok": not findings, "findings": [vars(x) | {"fix": ADVICE[x.kind]} for x in findings], "notes": notes}
 
 

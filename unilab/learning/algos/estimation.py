@@ -72,4 +72,4 @@ def _places(terms: Sequence[str], layout: Layout, groups: Sequence[str]) -> list
                 f"algo.estimated_terms names {term!r}, which the critic does not see. {suggest(term, known)} "
                 "To estimate nothing, set algo.estimated_terms=[]."
             )
-    return [known[term] for term in terms]
+    return [known[term] for term in dict.fromkeys(terms)]

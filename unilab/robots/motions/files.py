@@ -56,7 +56,7 @@ def read_recording(path: Path, fps: float | None, robot: Skeleton) -> Recording:
     except (OSError, ValueError, EOFError, MemoryError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
         raise ConfigError(f"Cannot read the motion {path}: {error}. Save it again, as plain numbers.") from None
     if len(recording.frames) < 2:
-        raise ConfigError(f"{path} has {len(recording.frames)} frames of numbers. A motion needs at least 2.")
+        raise ConfigError(f"{path} has too few frames of numbers: {len(recording.frames)}. A motion needs at least 2.")
     return recording
 
 
@@ -168,7 +168,7 @@ def _frame_rate(path: Path, given: float | None, stated: np.ndarray | None = Non
             raise ConfigError(f"{path} does not state its frame rate. {advice}")
         return given
     if stated.size != 1 or not 0 < (own := float(stated.item())) <= MAX_FPS:
-        raise ConfigError(f"{path} has an fps of {stated.ravel()[:3]}. It must be one number, from 0 to {MAX_FPS}.")
+        raise ConfigError(f"{path} has an fps of {stated.ravel()[:3]}. Give one number, over 0 and up to {MAX_FPS}.")
     if given is not None and not math.isclose(given, own, rel_tol=1e-3):
         raise ConfigError(f"{path} states {own:g} frames a second, but task.motion_fps={given:g}. Drop that setting.")
     return own

@@ -69,8 +69,8 @@ class Motion:
         frames, gap = self.frames.copy(), float(np.percentile(lowest, 25))
         frames[:, 2] -= gap
         if abs(gap) > 0.25 * robot.size:
-            message = f"The motion is {abs(gap):.2f} m off the ground. Check that it is in metres, and for this robot."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            advice = "Check that it is in metres, with z up, and for this robot."
+            warnings.warn(f"The motion is {abs(gap):.2f} m off the ground. {advice}", RuntimeWarning, stacklevel=2)
         done = f"it was {'lowered' if gap > 0 else 'raised'} by {100 * abs(gap):.1f} cm, to set it on the ground"
         return Motion(frames, self.dt, (*self.changes, done))
 
