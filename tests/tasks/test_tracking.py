@@ -12,7 +12,8 @@ import torch
 import unilab
 from legged_support import CALM, QUADRUPED, biped, hexapod, in_world
 from motion_support import CLIP, MODEL, STANDING_HEIGHT, clip_options, qpos_at, real_clip, tracking
-from support import ROOT, assert_same, cli, cli_error, constant, host_reads, only, rollout, tiny_run
+from support import ROOT, assert_same, cli_error, constant, host_reads, only, rollout, tiny_run
+from unilab.cli.main import main
 from unilab.tasks.legged.start_sampler import StartSampler
 
 # A policy that is normalised and trained on a handful of samples may throw the robot over.
@@ -157,9 +158,9 @@ def test_check_says_where_the_motion_breaks_a_limit(capsys):
     qpos = CLIP.copy()
     qpos[60:91, 10] = 0.9
     options = [f"task.{key}={x}" for key, x in clip_options(qpos).items()]
-    notes = "\n".join(
-        cli(capsys, "check", "task=tracking", "backend=cpu", *options, "task.max_joint_speed=20")["notes"]
-    )
+    assert main(["check", "task=tracking", "backend=cpu", *options, "task.max_joint_speed=20"]) == 0
+    notes = capsys.readouterr().out
+    assert notes.endswith("That leaves out the notes above, so read them too.\n")
     assert "front_right_roll up to 0.2 rad past its joint limits, -0.7 to 0.7 rad, at 1.00 to 1.50 s." in notes
     assert "front_right_roll at up to 45 rad/s, past its speed limit of 20 rad/s, at 0.98 s, 1.50 s." in notes
     env = tracking(clip_options(qpos) | {"motors": {"max_speed": 40}})
@@ -232,7 +233,8 @@ def test_the_example_performs_the_motion_from_the_exported_file_as_unilab_does(m
     options = clip_options(np.r_[CLIP[[0] * 240], CLIP[:13]]) | CALM | {"start_at": 0}
     run = tiny_run("tracking", options, env={"obs_history": 2}, algo=GENTLE)
     Path("clip.npy").unlink()
-    path, ours = unilab.export(run), unilab.evaluate(run, 1, backend="cpu")["metrics"]
+    assert main(["export", str(run.dir)]) == 0 and "the metadata gives none" not in capsys.readouterr().out
+    path, ours = run.dir / "policy.onnx", unilab.evaluate(run, 1, backend="cpu")["metrics"]
     meta = {x.key: json.loads(x.value) for x in onnx.load(path).metadata_props}
     assert meta["default_pose"] is None and len(meta["task"]["motion"]["qpos"]) == 211
     capsys.readouterr()
