@@ -73,7 +73,7 @@ class Tracking(LeggedTask):
 
     max_episode_seconds: Positive | None = None  # type: ignore[assignment]
     reward_weights: dict[str, float] = {
-        "bodies": 1.5,
+        "bodies": 5.0,  # with less, a humanoid stands lower than the motion does
         "feet": 1.0,
         "foot_heights": 1.0,
         "orientation": 1.0,
@@ -82,7 +82,7 @@ class Tracking(LeggedTask):
         "position": 0.3,
         "joints": 0.5,
         "action_rate": 0.1,
-        "fall": 400.0,  # about 2 s of reward. Without it, the policy risks falls to track more closely
+        "fall": 900.0,  # about 3 s of reward. Without it, the policy risks falls to track more closely
     }
     _idle_action_scale: ClassVar = 0.12
 
