@@ -50,6 +50,7 @@ def test_body_error_is_taken_after_aligning_ground_position_and_heading():
     metrics = env.task.metrics(env.sim)
     assert metrics["body_error"].tolist() == pytest.approx([0, 0.03, bent], abs=2e-5) and bent > 0.005
     assert metrics["drift"].tolist() == pytest.approx([5] * 3, abs=1e-4)
+    assert metrics["heading_error"].tolist() == pytest.approx([2.2, 1.3, 0], abs=1e-4)
 
 
 def test_a_fall_in_the_last_step_is_no_success():

@@ -198,6 +198,7 @@ class Tracking(LeggedTask):
             "success": (frame == self._last_frame) & ~self._has_failed,
             "body_error": self._body_error,
             "drift": (self.performer.base.position - self._reference.base_position[frame])[:, :2].norm(dim=1),
+            "heading_error": 2 * torch.atan2(self._turn[:, 3].abs(), self._turn[:, 0].abs()),
         }
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
