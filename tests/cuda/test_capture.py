@@ -95,7 +95,8 @@ def captured_on(pretend, monkeypatch):
         captures.append((stream, weakref.ref(new)))
         return graph(new, stream, **options)
 
-    monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(pool))
+    new = torch.cuda.Stream
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device, priority=0: new(device) if priority else next(pool))
     monkeypatch.setattr(torch.cuda, "graph", noting)
     return captures
 
@@ -114,3 +115,14 @@ def test_graphs_that_must_share_a_stream_are_freed_together(captured_on):
     assert captured_on[-1][1]() is not None
     live.clear()
     assert not any(graph() for _, graph in captured_on)
+
+
+def test_graphs_on_two_of_the_callers_streams_take_turns(pretend, monkeypatch):
+    first, second, waits = record(lambda: None, GPU), record(lambda: None, GPU), []
+    usual, other = torch.cuda.current_stream(GPU), torch.cuda.Stream()
+    first()
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: other)
+    monkeypatch.setattr(other, "wait_stream", waits.append)
+    second()
+    second()
+    assert waits == [usual]

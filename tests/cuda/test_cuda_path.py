@@ -91,7 +91,7 @@ def test_go1_trains_on_rough_ground_with_its_whole_iteration_replayed():
 
     with PretendGpu() as gpu:
         unilab.train("go1_rough", backend="mjwarp", env={"num_envs": 4, "graphs": "on"}, iterations=2, callback=note)
-    assert counts[1][0] <= 100 + 15 * 11 and counts[1][1] == 1, counts  # SOAP's 11 bases are turned eagerly
+    assert counts[1][0] <= 100 and counts[1][1] == 1, counts
 
 
 @pytest.mark.slow

@@ -4,10 +4,12 @@ import contextlib
 
 import pytest
 import torch
+import warp as wp
 
 import unilab
 from benchmarks.waits import count
 from support import Busy, assert_same, build, cli, random_actions, rollout
+from unilab.cuda.capture import record
 
 pytestmark = pytest.mark.cuda
 
@@ -69,3 +71,27 @@ def test_the_mujoco_backend_copies_once_down_and_once_up(gpu):
 def test_a_policy_trained_on_the_gpu_balances_on_the_cpu(gpu, backend, capsys):
     cli(capsys, "train", f"backend={backend}", f"env.device={gpu}", "run_dir=run")
     assert cli(capsys, "eval", "run", "backend=cpu")["metrics"]["success"] >= 0.95
+
+
+@wp.kernel
+def _double(values: wp.array(dtype=float)):
+    values[wp.tid()] *= 2.0
+
+
+def test_a_users_own_kernel_keeps_its_place_in_a_graph(gpu):
+    if gpu == "cpu":
+        pytest.skip("a tape holds only torch's operations")
+    wp.init()
+    values = torch.zeros(4, device=gpu)
+    shared = wp.from_torch(values)
+
+    def segment():
+        for _ in range(20):
+            values.add_(0.5)
+        wp.launch(_double, 4, [shared], stream=wp.stream_from_torch(torch.cuda.current_stream()))
+        values.add_(1)
+
+    replay = record(segment, values.device)
+    values.zero_()
+    replay()
+    assert values.tolist() == [21] * 4

@@ -20,7 +20,7 @@ WRIST = ROTOR.replace("0.5 0.5 0.5", "0.001 0.001 0.001").replace(
 def peak_speed(env):
     generator, peak = torch.Generator().manual_seed(0), 0
     for _ in range(40):
-        env.step(torch.randn(env.num_envs, env.num_actions, generator=generator))
+        env.step(torch.randn(env.num_envs, env.num_actions, generator=generator).to(env.device))
         peak = max(peak, env.sim.qvel.abs().max().item())
     return peak
 

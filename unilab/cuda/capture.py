@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from unilab.common.torch_internals import OpOverload
+from unilab.cuda import branches
 from unilab.cuda.rules import Args, CudaRules, Kwargs, Violation
 from unilab.cuda.tape import Tape
 
@@ -30,8 +31,7 @@ def record(segment: Segment, device: torch.device, compiled: bool = False) -> Se
         with _Taping(lambda violation: None if violation.fine_on_cpu else _refuse(violation)) as taping:
             segment()
         return _playback(taping.tape, compiled)
-    graph, lane, callers = torch.cuda.CUDAGraph(), _Lane.vacant(device), torch.cuda.current_stream(device)
-    lane.graphs.append(graph)
+    lane, callers = _Lane.vacant(device), torch.cuda.current_stream(device)
     # The outer contexts put the caller's device and stream back even if the capture fails.
     with torch.cuda.device(device), torch.cuda.stream(callers):
         # Libraries set themselves up for a stream on first use, which they cannot do during a capture.
@@ -41,8 +41,12 @@ def record(segment: Segment, device: torch.device, compiled: bool = False) -> Se
                 segment = _warmed_up(segment, compiled)
         finally:
             callers.wait_stream(lane.stream)
-        with no_garbage_collection(), torch.cuda.graph(graph, stream=lane.stream, capture_error_mode="thread_local"):
-            segment()
+        if is_branched := bool(branches.STREAMS) and not compiled:
+            with lane.capture() as graph, branches.Branches(_side_streams(device, branches.STREAMS)) as spread:
+                segment()
+        if not is_branched or spread.missed_kernels:
+            with lane.capture() as graph:
+                segment()
     return _Replay(graph, lane, segment)
 
 
@@ -65,8 +69,21 @@ class _Lane:
                 break
         return _lanes.setdefault(stream, _Lane(stream))
 
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[torch.cuda.CUDAGraph]:
+        self.graphs.append(graph := torch.cuda.CUDAGraph())
+        with no_garbage_collection(), torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local"):
+            yield graph
+
+
+def _side_streams(device: torch.device, count: int) -> list[torch.cuda.Stream]:
+    """From another of torch's pools than the lanes', so that no graph frees their workspaces. Always the same ones."""
+    pool = {torch.cuda.Stream(device, priority=-1) for _ in range(_POOLED_STREAMS)}
+    return sorted(pool, key=lambda stream: stream.cuda_stream)[:count]
+
 
 _lanes: weakref.WeakValueDictionary[torch.cuda.Stream, _Lane] = weakref.WeakValueDictionary()
+_last_replayed_on: dict[torch.device, torch.cuda.Stream] = {}
 
 
 @dataclasses.dataclass
@@ -77,6 +94,11 @@ class _Replay:
     """A graph keeps no memory alive, and a compiled segment alone holds its constants."""
 
     def __call__(self) -> None:
+        """Graphs take turns, even on two of the caller's streams: before torch 2.16, they share cuBLAS's workspaces."""
+        stream = torch.cuda.current_stream(device := self.lane.stream.device)
+        if (last := _last_replayed_on.setdefault(device, stream)) != stream:
+            stream.wait_stream(last)
+            _last_replayed_on[device] = stream
         self.graph.replay()
 
 

@@ -5,7 +5,6 @@ NCCL, cuDNN or Triton, nor of speed.
 """
 
 import contextlib
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -16,7 +15,17 @@ from torch import Tensor
 from unilab.common.torch_internals import OpOverload
 from unilab.cuda.placement import gpu_of, is_pinned, pin, place
 from unilab.cuda.pretend_runtime import Generator, Runtime
-from unilab.cuda.rules import FROM_HOST_VALUES, INDEXING, Args, CudaRules, Kwargs, Violation, aten, tensors_in
+from unilab.cuda.rules import (
+    FROM_HOST_VALUES,
+    INDEXING,
+    Args,
+    CudaRules,
+    Kwargs,
+    Violation,
+    aten,
+    tensors_in,
+    written_by,
+)
 
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "lift_fresh"}
 _MOVES = (Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.type_as)
@@ -158,7 +167,7 @@ class PretendGpu(CudaRules):
                 place(tensor, self.runtime.current)
             return result
 
-        written = _written(func, args, kwargs)
+        written = written_by(func, args, kwargs)
         gpu = self._check_devices(func, args, kwargs, inputs, written)
         self.check_operator(func, args, kwargs)
         if self._forced or not inputs:
@@ -209,12 +218,3 @@ def _allocated(func: OpOverload, inputs: list[Tensor], result: Any) -> list[Tens
     """The results that have memory of their own. `lift_fresh` announces one that was made from the host's values."""
     known = set() if func is aten.lift_fresh.default else {id(x.untyped_storage()) for x in inputs}
     return [x for x in tensors_in(result) if id(x.untyped_storage()) not in known]
-
-
-def _written(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return tensors_in(*(args[i] if i < len(args) else kwargs.get(name) for i, name in _written_arguments(func)))
-
-
-@functools.cache
-def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
-    return [(i, x.name) for i, x in enumerate(func._schema.arguments) if x.alias_info and x.alias_info.is_write]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from unilab.common.torch_internals import DisableTorchFunction, OpOverload
+from unilab.cuda import branches
 from unilab.cuda.placement import gpu_of, place
 from unilab.cuda.rules import Args, Kwargs
 from unilab.cuda.tape import Tape, flat_view
@@ -35,12 +36,15 @@ class Generator(_HostGenerator):
 class Stream:
     """All work happens at once, so there is no order to keep."""
 
-    def __init__(self, runtime: "Runtime", device: Any = None) -> None:
-        self.device = torch.device("cuda", runtime.index(device) or 0)
+    def __init__(self, runtime: "Runtime", device: Any = None, priority: int = 0) -> None:
+        self.device, self.cuda_stream = torch.device("cuda", runtime.index(device) or 0), id(self)
         self.synchronize, self.is_capturing = runtime.synchronize, lambda: runtime.capturing is not None
+        self.record_event = functools.partial(Event, runtime)
 
-    def wait_stream(self, other: "Stream") -> None:
+    def wait_stream(self, other: "Stream | Event") -> None:
         pass
+
+    wait_event = wait_stream
 
 
 class Event:
@@ -220,6 +224,7 @@ class Runtime:
         replacements: dict[Any, dict[str, Any]] = {
             torch: {"Generator": Generator, "compile": _refuse_to_compile},
             torch.cuda: devices | cuda,
+            branches: {"has_kernels": lambda stream: False},
             torch.accelerator: devices | {"current_accelerator": lambda check_available=False: torch.device("cuda")},
             torch._C: {"_group_tensors_by_device_and_dtype": group},
             **(self._warp() if self._with_warp else {}),

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from unilab.common.torch_internals import DisableTorchFunction, OpOverload, TorchDispatchMode
+from unilab.common.torch_internals import DisableTorchFunction, OpOverload, TorchDispatchMode, written_arguments
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -142,6 +142,10 @@ def tensors_in(*items: Any) -> list[Tensor]:
     """Among these, or in a list among them: operators nest no deeper. It is many times faster than a pytree's walk."""
     flat = (x for item in items for x in (item if isinstance(item, list | tuple) else (item,)))
     return [x for x in flat if isinstance(x, Tensor)]
+
+
+def written_by(func: OpOverload, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    return tensors_in(*(args[i] if i < len(args) else kwargs.get(name) for i, name in written_arguments(func)))
 
 
 def _sorts_to_find(elements: Tensor, among: Tensor) -> bool:

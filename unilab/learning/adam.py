@@ -98,7 +98,7 @@ class Adam:
             adam(weights, gradients, means, squares, [], steps, fused=True, lr=rate, **_HYPERPARAMETERS)
 
     def _after_iteration(self) -> None:
-        """For work that is not replayed. Adam has none."""
+        """Adam has nothing to do then."""
 
     def _prepare(self, constrain: Constraint) -> None:
         constrain(self._gradients)

@@ -166,8 +166,6 @@ class Driver:
 
     def conclude(self, iteration: int) -> Report:
         """It has the iteration's one wait for the device."""
-        for optimizer in self._reached or ():
-            optimizer._after_iteration()
         self._run(self._conclude)
         for extension in self.extensions:
             extension.after_iteration()
@@ -302,6 +300,8 @@ class Driver:
 
     def _conclude(self) -> None:
         """Normalisers change only now, so that the updates saw the inputs on which the actions were chosen."""
+        for optimizer in self._reached or ():
+            optimizer._after_iteration()
         for network in (x for x in self._networks if x.training and self._rollout.obs):
             for group, normalizer in network.normalizer_of.items():
                 normalizer.update(self._rollout.obs[group])
