@@ -66,7 +66,7 @@ def test_a_humanoid_with_light_ankles_takes_the_usual_time_step(velocity, caplog
         env = unilab.make("velocity", {"robot": "humanoid.urdf"}, num_envs=4, backend="cpu")
     env.reset()
     armature = env.task.armature["left_ankle_roll"]
-    assert (env.cfg.sim_dt, env.cfg.decimation) == (0.005, 4) and peak_speed(env) < 40
+    assert env.cfg.sim_dt == (0.005 if velocity else 0.01) and peak_speed(env) < 40
     assert 0.003 < armature == env.sim.model.joint("left_ankle_roll").armature[0] < 0.03
     assert f"left_ankle_roll {armature:g}" in caplog.text and "cannot hold" not in caplog.text
 

@@ -21,6 +21,7 @@ Inertia = Annotated[float, Field(ge=0, le=1e6)]
 STABLE_STEP = 0.005
 """In s: the longest step for which an inferred armature is enough."""
 _MOST_DAMPING = 1.5  # as damping * step / inertia. It shakes from 2
+_LEG_LAG = 0.013  # s: the least inertia over kd, at which a foot rests on hard ground at steps of 10 ms
 
 
 class Armatures:
@@ -47,6 +48,10 @@ class Armatures:
             spring, damper = kp * STABLE_STEP**2, kd * STABLE_STEP
             inertias[joint] = spring - damper if math.isinf(torques[joint]) else max(spring, damper / _MOST_DAMPING)
         self._raise_to(inertias)
+
+    def allow_ground(self, gains: Mapping[str, tuple[float, float]]) -> None:
+        """The contact solver does not see a servo's damping, so a lighter leg rattles, and its robot slides away."""
+        self._raise_to({joint: kd * _LEG_LAG for joint, (_, kd) in gains.items()})
 
     def write(self, spec: mujoco.MjSpec, prefix: str = "") -> dict[str, float]:
         """Returns every joint's. A stored run that is being rebuilt keeps those that it was trained with."""

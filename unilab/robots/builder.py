@@ -116,6 +116,7 @@ class RobotBuilder:
         armature: PerJoint | None,
         motors: Motors | None,
         prefix: str = "",
+        walks: bool = False,
     ) -> Drives:
         """Leave one actuator of the given kind on each joint in `controls`. Others, such as rotors, stay."""
         spec, model, mains, elements = self.spec, self.model, self.motors(), list(self.spec.actuators)
@@ -130,6 +131,7 @@ class RobotBuilder:
         usual = usual_gains({joint: groups[joint] for joint in controls})
         usual = {x: (p, d + _VELOCITY_LAG * p * (controls[x] == "velocity")) for x, (p, d) in usual.items()}
         armatures.allow_gains(usual, torques)
+        armatures.allow_ground(usual if walks else {})
         stiffness = {x: usual[x][0] for x, kind in controls.items() if kind == "position"}
         damping = {x: usual[x][1] for x, kind in controls.items() if kind != "torque"}
         stiffness = dict.fromkeys(controls, 0.0) | per_joint(kp, stiffness, f"{self._section}kp")
