@@ -21,3 +21,4 @@ tuned:
       entropy_half_life: 600
       ema_share: 0.05
       estimated_terms: [velocity]
+      denoised_terms: null  # the task chooses

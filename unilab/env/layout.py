@@ -26,6 +26,11 @@ class Layout:
     agents: Mapping[str, tuple[int, ...]]
     """Each agent's action columns. It is empty for a single agent."""
 
+    def newest_columns(self, group: str) -> dict[str, range]:
+        """By term, its columns in the whole of a flat group, in the newest frame."""
+        older = self.shapes[group][0] - self.shapes[group][0] // self.history[group]
+        return {term: range(older + x.start, older + x.stop) for term, x in self.observations[group].items()}
+
 
 class PlainLayout(TypedDict):
     """As a run stores it."""

@@ -42,6 +42,8 @@ class Task(TaskSettings):
         training_iterations: int = dataclasses.field(init=False)
         """How long `unilab train` runs with `iterations=null`: 300, unless `setup` sets it."""
 
+        denoised_terms: list[str] = dataclasses.field(init=False)
+        """Those whose noise PPO learns to ignore with `algo.denoised_terms=null`: none, unless `setup` sets it."""
         ease_in_iterations: int = dataclasses.field(init=False)
         """How long `sim.difficulty` takes to rise to 1 with `ease_in=null`: 0, unless `setup` sets it."""
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 import unilab
-from unilab.learning.extensions import Ema, Estimation, IgnoredColumns, Symmetric
+from unilab.learning.extensions import Denoising, Ema, Estimation, IgnoredColumns, Symmetric
 from unilab.learning.parts import (
     Adam,
     GaussianLearner,
@@ -58,6 +58,9 @@ class Ppo(GaussianLearner):
     estimated_terms: list[str] = []
     """Terms of the critic's that the actor learns to estimate, as an auxiliary loss."""
     estimation_coef: Weight = 3.0
+    denoised_terms: list[str] | None = []
+    """Those whose noise the actor learns to ignore, as an auxiliary loss. With None, the task's `denoised_terms`."""
+    denoising_coef: Weight = 4.0
 
     start_settings: ClassVar = ("init_std", "optimizer")
 
@@ -73,6 +76,9 @@ class Ppo(GaussianLearner):
 
     def default_extensions(self) -> list[unilab.Extension]:
         extensions: list[unilab.Extension] = [Symmetric(), IgnoredColumns()] if self.symmetry else [IgnoredColumns()]
+        noisy = getattr(self.env.task, "denoised_terms", []) if self.denoised_terms is None else self.denoised_terms
+        if noisy and self.denoising_coef:
+            extensions.append(Denoising(denoised_terms=noisy, denoising_coef=self.denoising_coef))
         if self.estimated_terms:
             extensions.append(Estimation(estimated_terms=self.estimated_terms, estimation_coef=self.estimation_coef))
         return [*extensions, Ema(ema_share=self.ema_share)] if self.ema_share else extensions

@@ -34,16 +34,19 @@ class Estimation(unilab.Extension):
         if len(policy.layers) < 2 or policy.layers[-2].out_features < 2 * self.count:
             raise UnusableError(f"a last hidden layer of {2 * self.count} units")
         self.estimates: list[Tensor] = []
+        self.least = self.learner.steps_per_env * self.learner.env.num_envs // self.learner.minibatches
         policy.layers[-2].register_forward_hook(self._keep)
 
     def _keep(self, layer: nn.Module, inputs: object, outputs: Tensor) -> None:
-        """From the learner's own pass over the minibatch. The activation then works in place."""
-        if outputs.requires_grad:
+        """From the learner's own pass over a whole minibatch. The activation then works in place."""
+        if outputs.requires_grad and len(outputs) >= self.least:
             self.estimates[:] = [outputs[:, : self.count].clone()]
 
     def losses(self, batch: Minibatch) -> Losses:
         if not self.estimates:
+            least, self.least = self.least, 0
             batch.outputs(self.learner.policy)
+            self.least = least
         seen = {group: self.learner.value.normalize(group, batch.obs[group]) for group in dict(self.places)}
         targets = torch.cat([seen[group][:, place] for group, place in self.places], dim=1)
         errors = self.estimates.pop() - targets.clamp(-_MAX_TARGET, _MAX_TARGET)
@@ -54,10 +57,7 @@ def _places(terms: Sequence[str], layout: unilab.Layout, groups: Sequence[str]) 
     """Each term's group, and its columns in that group's newest frame."""
     known: dict[str, tuple[str, slice]] = {}
     for group in (x for x in groups if len(layout.shapes[x]) == 1):
-        older = layout.shapes[group][0] - layout.shapes[group][0] // layout.history[group]
-        known |= {
-            term: (group, slice(older + x.start, older + x.stop)) for term, x in layout.observations[group].items()
-        }
+        known |= {term: (group, slice(x.start, x.stop)) for term, x in layout.newest_columns(group).items()}
     for term in terms:
         if term not in known:
             raise UnusableError(
