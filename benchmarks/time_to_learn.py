@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from zoo import fine_physics
 
 import unilab
+from unilab.deploy.robustness import fine_physics
 
 Figures = dict[str, float]
 
@@ -59,8 +59,7 @@ HERE = Path(__file__).resolve().parents[1]
 
 def score(path: Path, episodes: int) -> Figures:
     config = torch.load(path, weights_only=True)["config"]
-    options = fine_physics(config) if "collisions" in config["task"] else {}
-    result = unilab.evaluate(path, episodes, options, seed=1, backend="cpu")
+    result = unilab.evaluate(path, episodes, fine_physics(config), seed=1, backend="cpu")
     return result["metrics"] | {"return": result["mean_return"]}
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 import unilab
+from unilab.deploy.robustness import fine_physics
 from unilab.robots.legged.randomization import PAYLOAD
 
 ZOO = {
@@ -58,6 +59,9 @@ COLUMNS = {
     "drift under 5 cm": "{still:.0%}",
     "sway, cm": "{sway_cm:.1f}",
     "recover and set off": "{recover:.0%}",
+    "mild: error, m/s": "{mild_error:.3f}",
+    "mild: episodes that fall": "{mild_falls:.1%}",
+    "mild: drift under 5 cm": "{mild_still:.0%}",
 }
 
 
@@ -65,13 +69,6 @@ def train(robot: str, folder: Path, backend: str) -> Any:
     if folder.exists():
         return unilab.train(resume=folder, backend=backend)
     return unilab.train("velocity", {"robot": robot}, run_dir=folder, backend=backend)
-
-
-def fine_physics(config: dict[str, Any]) -> dict[str, Any]:
-    """The settings for a run's task that give it all its colliders, and steps of 5 ms or less."""
-    sim_dt, decimation = config["env"]["sim_dt"], config["env"]["decimation"]
-    parts = math.ceil(sim_dt / 0.005 - 1e-6)
-    return {"collisions": "all", "sim_dt": sim_dt / parts, "decimation": decimation * parts}
 
 
 def walking(run: Path, options: dict[str, Any], backend: str) -> dict[str, float]:
@@ -103,6 +100,15 @@ def stressed(run: Path, options: dict[str, Any], backend: str, trials: int = 20)
         env.close()
     error, falls = torch.tensor(list(figures.values())).mean(dim=0).tolist()
     return {"stressed_error": error, "stressed_falls": falls, "stresses": figures}
+
+
+def mild(run: Path, options: dict[str, Any], backend: str) -> dict[str, float]:
+    """No latency, payload or bias: friction within 30% of the model's, gains and masses within 10%, soft pushes."""
+    entries = config_of(run)["env"]["randomize"]
+    kept = [x for x in entries if x["field"] == "body_ipos" or tuple(x["range"]) == (0.9, 1.1)]
+    kept += [x | {"op": "scale", "range": (0.7, 1.3)} for x in entries if x["field"] == "geom_friction"]
+    options = options | {"randomize": kept, "push_speed": 0.3, "sensor_bias": 0}
+    return {f"mild_{key}": x for test in (walking, standing) for key, x in test(run, options, backend).items()}
 
 
 def fixed(run: Path, stress: dict[str, float]) -> list[unilab.Randomize]:
@@ -179,7 +185,7 @@ def standing(run: Path, options: dict[str, Any], backend: str, robots: int = 100
 
 def score(name: str, run: Any, backend: str) -> dict[str, Any]:
     options = fine_physics(config_of(run.dir))
-    row = {key: x for test in (walking, stressed, standing) for key, x in test(run.dir, options, backend).items()}
+    row = {key: x for test in (walking, stressed, standing, mild) for key, x in test(run.dir, options, backend).items()}
     cost = {"env_steps_millions": run.env_steps / 1e6, "minutes": run.history[-1]["seconds"] / 60}
     return {"robot": name, **cost, **row, "share": row["error"] / row["mean_speed"]}
 

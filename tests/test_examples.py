@@ -48,7 +48,7 @@ def test_go1_learns_to_walk_and_its_exported_policy_walks_in_plain_mujoco(capsys
     ours = cli(capsys, "eval", "run", "env.randomize=[]", "task.push_speed=0")["metrics"]["tracking_error"]
     for name in ("unilab", "torch"):
         Path(f"{name}.py").write_text("raise ImportError")
-    script = shutil.copy(EXAMPLES / "go1_onnx.py", ".")  # so that those come first on its path
+    script = shutil.copy(EXAMPLES.parent / "tests/fixtures/go1_onnx.py", ".")  # so that those come first on its path
     result = python(script, cli(capsys, "export", "run")["path"])
     assert float(result.stdout.split()[2]) == pytest.approx(ours, abs=0.05) and ours < 0.2  # standing scores 0.59
 

@@ -11,6 +11,7 @@ import pytest
 
 from support import BOX, ROOT, require_gl
 from unilab.cli.main import main
+from unilab.tasks.parts import load_robot
 
 RECORD = ROOT / "tests/json_keys.txt"
 RUN = ROOT / "tests/fixtures/velocity_v1"
@@ -22,6 +23,9 @@ COMMANDS = {
     "compare": ("compare", RUN, "episodes=2", "backend=cpu", "env.max_episode_seconds=0.1"),
     "play": ("play", RUN, "video=out.mp4", "frames=2", "width=32", "height=32", "backend=cpu"),
     "export": ("export", RUN, "out=out.onnx"),
+    "robustness": ("robustness", RUN, "out=out.png", "episodes=2", "backend=cpu", "env.max_episode_seconds=0.04"),
+    "record": ("record", RUN, "out=out.npz", "steps=2", "backend=cpu"),
+    "identify": ("identify", "robot=unilab:arm", "log=log.csv"),
     "list": ("list",),
     "bench": ("bench", "task=support:Busy", "backend=cpu", "num_envs=32,64", "seconds=0.05"),
     "check": ("check", f"task={ROOT}/tests/diagnostics/planted.py:Item", "backend=cpu"),
@@ -42,6 +46,10 @@ def paths(value, path):
 
 def printed(name):
     Path("box.xml").write_text(BOX.replace('timestep="0.005"', 'timestep="0.001"'))
+    joint = load_robot("unilab:arm").actuators[0].target
+    Path("log.csv").write_text(
+        f"time,{joint}.target,{joint}.position\n" + "".join(f"{i / 10},{i / 50},{i / 60}\n" for i in range(30))
+    )
     with contextlib.redirect_stdout(io.StringIO()) as output:
         main([*map(str, COMMANDS[name]), "--json"])
     return set(paths(json.loads(output.getvalue()), name))

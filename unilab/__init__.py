@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from unilab.backends.registry import register_backend
     from unilab.config.env import EnvCfg, Randomize, env_backend_kwargs
     from unilab.config.task_registry import register_task
+    from unilab.deploy.export import export
+    from unilab.deploy.identify import identify
+    from unilab.deploy.record import record
+    from unilab.deploy.robustness import robustness
     from unilab.env.layout import Layout
     from unilab.env.markers import Arrow, Ghost, Sphere
     from unilab.env.sim import Actuator, Camera, Frame, Joint, Sim
@@ -17,7 +21,6 @@ if TYPE_CHECKING:
     from unilab.env.torch_env import StepResult, TorchEnv, make
     from unilab.errors import CapacityError, ConfigError, DivergenceError, NonFiniteError, TrainingError, UnilabError
     from unilab.learning.evaluate import evaluate
-    from unilab.learning.export import export
     from unilab.learning.extension import Extension
     from unilab.learning.learner import Learner
     from unilab.learning.policy import Policy, load
@@ -59,11 +62,14 @@ __all__ = [
     "evaluate",
     "export",
     "gymnasium",
+    "identify",
     "load",
     "make",
+    "record",
     "register_backend",
     "register_task",
     "robots",
+    "robustness",
     "rsl_rl",
     "testing",
     "train",
@@ -85,7 +91,10 @@ _EXPORTS = {
     "learning.extension": ("Extension",),
     "learning.policy": ("Policy", "load"),
     "learning.evaluate": ("evaluate",),
-    "learning.export": ("export",),
+    "deploy.export": ("export",),
+    "deploy.identify": ("identify",),
+    "deploy.record": ("record",),
+    "deploy.robustness": ("robustness",),
     "learning.train": ("Progress", "Run", "train"),
     "config.task_registry": ("register_task",),
 }

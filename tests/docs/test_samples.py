@@ -30,12 +30,14 @@ TINY_RUN = ["env.num_envs=4", "algo.steps_per_env=4", "eval_episodes=2", "env.ma
 TINY = {
     "eval": ["episodes=2", "env.max_episode_seconds=0.1"],
     "compare": ["episodes=2"],
+    "robustness": ["episodes=2", "env.max_episode_seconds=0.1"],
     "bench": ["seconds=0.1"],
     "check": ["backend=cpu"],
 }
 INSTEAD = {
     "hydra/launcher=submitit_slurm": "hydra/launcher=submitit_local",
     "hydra.launcher.gpus_per_node=1": "",
+    "--set command 0.5 0 0": "--set command 0.5 0 0 --seconds 0.2",
     "examples/optuna_search.py": "examples/optuna_search.py 1",
     "env.seed=0,1,2,3": "env.seed=0,1",
     "env.seed=0,1,2": "env.seed=0",
@@ -56,6 +58,11 @@ def readers_files(monkeypatch):
     shutil.copy(ROOT / "unilab/tasks/models/arm.xml", "my_arm.xml")
     for path, limbs in {"my_dog/urdf/dog.urdf": 4, "my_arm/urdf/arm.urdf": 1, "my_arm.urdf": 1}.items():
         save(path, limbs_urdf(limbs))
+    joint, times = mujoco.MjSpec.from_file("my_robot.xml").actuators[0].target, np.arange(0, 3, 0.02)
+    save(
+        "logs/sweep.csv",
+        f"time,{joint}.target,{joint}.position\n" + csv_text(np.c_[times, np.sin([times, times - 0.1]).T / 4]),
+    )
     np.savez("jump.npz", **npz_arrays(np.load(clip_options()["motion"])))
 
 

@@ -7,7 +7,7 @@ import torch
 
 import unilab
 from legged_support import CALM, QUADRUPED, biped, make
-from support import build, constant, only, tiny_run
+from support import build, constant, menagerie, only, tiny_run
 from unilab.tasks.cartpole import Cartpole
 from unilab.tasks.velocity import Velocity
 
@@ -46,6 +46,25 @@ def test_a_sensors_bias_lasts_through_resets_and_the_critic_sees_none():
         errors.append(obs["policy"][:, seen] - obs["critic"][:, true])
     errors = torch.stack(errors)
     assert 0.013 < errors.mean(dim=0).abs().max() < 0.019 and (errors.amax(dim=0) - errors.amin(dim=0)).max() <= 0.02
+
+
+def test_an_envs_state_holds_its_sensors_bias_but_an_evaluation_draws_its_own():
+    env, other = (unilab.make("velocity", num_envs=4, seed=seed) for seed in (1, 2))
+    other.load_state_dict(env.state_dict())
+    assert other.step(constant(env, 0)).obs["policy"].equal(env.step(constant(env, 0)).obs["policy"])
+    run = tiny_run("velocity", iterations=0)
+    first, second = (unilab.load(run, seed=x)[0].state_dict()["tensors"]["buffer/unilab_bias"] for x in (1, 2))
+    assert not first.equal(second)
+
+
+def test_a_heavy_robot_with_no_armature_rests_on_any_floor():
+    menagerie("anybotics_anymal_c")
+    env = unilab.make("velocity", {"robot": "menagerie:anybotics_anymal_c", "push_speed": 0}, num_envs=32)
+    places = []
+    for _ in range(300):
+        env.step(constant(env, 0))
+        places.append(env.sim.sensor("position").clone())
+    assert (places[-1] - places[150])[:, :2].norm(dim=1).max() < 0.03  # it slid by 0.1 m when it rattled
 
 
 def test_a_logarithmic_draw_is_even_over_decades_and_needs_a_positive_range():

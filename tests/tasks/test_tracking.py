@@ -245,7 +245,7 @@ def test_the_example_performs_the_motion_from_the_exported_file_as_unilab_does(
     assert meta["default_pose"] is None and len(meta["task"]["motion"]["qpos"]) == 211
     capsys.readouterr()
     monkeypatch.setattr("sys.argv", ["example", str(path), str(run.dir / "model.mjz")])
-    example = runpy.run_path(str(ROOT / "examples/tracking_onnx.py"))
+    example = runpy.run_path(str(ROOT / "tests/fixtures/tracking_onnx.py"))
     assert float(capsys.readouterr().out.split()[2]) == pytest.approx(ours["body_error"], abs=2e-4)
     env, policy = unilab.load(run, num_envs=1, backend="cpu")
     obs = env.reset()[0]

@@ -209,7 +209,7 @@ def test_the_deployment_example_drives_motors_and_tells_a_collapse(kp, scenery, 
     path, _ = exported(
         capsys, options=options, env={"obs_history": 2, "action_delay": 1}, algo={"name": "ppo_recurrent"}
     )
-    result = python(ROOT / "examples/go1_onnx.py", path)
+    result = python(ROOT / "tests/fixtures/go1_onnx.py", path)
     assert f"; {falls} of 30 episodes fell" in result.stdout, result.stderr
 
 
@@ -218,7 +218,7 @@ def test_the_deployment_example_takes_a_runs_own_model_with_a_torque_speed_line(
     Path("robot.xml").write_text(QUADRUPED)
     options = CALM | {"action_scale": 0.01, "max_episode_seconds": 1, "motors": {"max_speed": 20, "delay": 0.01}}
     run = tiny_run("velocity", options, iterations=0)
-    result = python(ROOT / "examples/go1_onnx.py", unilab.export(run), run.dir / "model.mjz")
+    result = python(ROOT / "tests/fixtures/go1_onnx.py", unilab.export(run), run.dir / "model.mjz")
     assert "; 0 of 30 episodes fell" in result.stdout, result.stderr
 
 

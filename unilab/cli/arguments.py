@@ -30,6 +30,8 @@ _PATHS = (
     "out",
     "model",
     "plot",
+    "robot",
+    "log",
 )
 _TAKEN_AS_TYPED = ("task", "backend", "algo", "wandb", "camera", "host", *_PATHS)
 
@@ -109,7 +111,7 @@ def sweep(words: Sequence[str]) -> list[list[str]]:
 def command_settings(cls: type[T], words: Sequence[str]) -> tuple[str | None, T]:
     """The task that was named, and the rest as `cls`, a dataclass of one command's settings."""
     task, given = read_settings(words)
-    if "algo" in given and "task" in inspect.get_annotations(cls):
+    if "algo" in given and "task" in inspect.signature(cls).parameters:
         raise ConfigError("A run fixes its algo. Change task.KEY, env.KEY or backend instead.")
     settings = validated(cls, given, "")
     env_cfg(settings.get("env", {}))

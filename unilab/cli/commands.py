@@ -10,7 +10,7 @@ import sys
 import webbrowser
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -55,6 +55,7 @@ class PlayCfg:
 
 @dataclass
 class ExportCfg:
+    format: Literal["policy", "controller", "unitree"] = "policy"
     out: str | None = None
     trust_code: bool = False
 
@@ -116,13 +117,16 @@ def play(args: argparse.Namespace) -> dict[str, Any]:
 
 def export(args: argparse.Namespace) -> dict[str, Any]:
     task, cfg = command_settings(ExportCfg, args.settings)
-    from unilab.learning.export import agent_path, write_onnx
+    from unilab.deploy.export import write_export
+    from unilab.deploy.policy_file import agent_path
 
-    path, metadata = write_onnx(args.run, cfg.out, task, cfg.trust_code)
+    path, metadata = write_export(args.run, cfg.out, cfg.format, task, cfg.trust_code)
     print(f"Wrote {path}: the policy from iteration {metadata['iteration']}.")
+    if cfg.format == "controller":
+        print(f"It gives the env's targets. Its inputs are {', '.join(metadata['start'])} and state.")
     for agent in metadata.get("agents", ()):
         print(f"Wrote {agent_path(path, agent)}: {agent} alone.")
-    if metadata["action_scale"] is None and not metadata["task"].get("moving_targets"):
+    if cfg.format == "policy" and metadata["action_scale"] is None and not metadata["task"].get("moving_targets"):
         print("The task's actions are not a fixed scale and offset of its controls, so the metadata gives none.")
     return {"path": str(path), "metadata": metadata}
 

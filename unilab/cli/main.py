@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TextIO, cast
 
 import unilab
-from unilab.cli import commands, diagnose
+from unilab.cli import commands, deploy, diagnose
 from unilab.cli.compare import compare
 from unilab.cli.messages import plain_messages
 from unilab.cli.streams import SafeStream
@@ -108,9 +108,13 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         subparser.add_argument("--pretend-gpu", action="store_true", help="take the CUDA path, slowly, on the CPU")
     keys = f"video=FILE.mp4, frames=, width=, height=, camera=; or host=, port=, browser=; {keys}"
     run_command("play", commands.play, "Watch a run's policy in the browser, or record a video of it.", keys)
-    run_command(
-        "export", commands.export, "Write a run's policy as one ONNX file.", "out=FILE.onnx, task=, trust_code="
-    )
+    keys = "format=policy|controller|unitree, out=FILE.onnx|DIR, task=, trust_code="
+    run_command("export", commands.export, "Write a run's policy, or its whole controller, as ONNX.", keys)
+    keys = "backend=, env.KEY=, task.KEY=, task=, trust_code="
+    summary = "Find where a policy breaks, under latency, a payload, weak motors and more."
+    run_command("robustness", deploy.robustness, summary, f"episodes=, out=FILE.png, {keys}")
+    summary = "Save a policy's rollouts, with names and units."
+    run_command("record", deploy.record, summary, f"out=FILE.npz, steps=, {keys}")
     summary = "Print the Python code that opening a run would run, without running it."
     command("code", commands.show_code, summary).add_argument("run", help="a run folder, or a checkpoint")
     keys = (
@@ -132,6 +136,8 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     check = diagnostic("check", diagnose.check, "Find what in a task would be slow on a GPU, or silently wrong.", keys)
     for subparser in (train, bench, check):
         subparser.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with your presets in DIR/task/")
+    keys = "robot=FILE, log=FILE_OR_FOLDER, out=FILE.xml"
+    diagnostic("identify", deploy.identify, "Fit a robot's drives to logs of the real one.", keys)
     keys = "model=FILE, out=FILE.xml, backend=, env.device="
     diagnostic("tune", diagnose.tune, "Find a faster variant of a model that behaves like it.", keys)
     diagnostic("replay", diagnose.replay, "Rerun a dump in plain MuJoCo, to see where a fault began.", "video=FILE.mp4")

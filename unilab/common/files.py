@@ -24,6 +24,15 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
+def write_file(path: Path, contents: bytes) -> None:
+    """For what a command's `out` names."""
+    try:
+        with replacing(path) as unfinished:
+            unfinished.write_bytes(contents)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path}: {error}. Choose another with out=FILE.") from None
+
+
 @contextlib.contextmanager
 def refusing_long_paths() -> Iterator[None]:
     """Even asking whether such a path exists is an error."""

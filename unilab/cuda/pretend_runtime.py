@@ -10,9 +10,8 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from unilab.common.torch_internals import DisableTorchFunction, OpOverload
+from unilab.common.torch_internals import OpOverload, untraced
 from unilab.cuda import branches
 from unilab.cuda.placement import gpu_of, place
 from unilab.cuda.rules import Args, Kwargs
@@ -284,5 +283,5 @@ def _refuse_to_compile(*_: Any, **__: Any) -> None:
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Inside it, tensors are on the CPU, as they really are."""
-    with DisableTorchFunction(), _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+    with untraced(), torch.inference_mode(False), torch.no_grad():
         yield

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
 
 import mujoco
 import numpy as np
@@ -224,6 +224,8 @@ class Sim:
         except RuntimeError:
             message = f"sim.write({name!r}) needs shape {tuple(shape)}, not {tuple(values.shape)}."
             raise TaskError(None, message, wrong_shape=True) from None
+        if self._context.drops_writes:
+            return
         if not self._context.may_branch or self._context.is_dry_run or mask.any():
             self._backend.write(name, values, mask, columns)
             self._context.note_write(name)
@@ -233,19 +235,21 @@ class Sim:
         name: str,
         shape: Shape = (),
         dtype: torch.dtype = torch.float32,
-        persistent: bool = False,
+        persistent: bool | Literal["env"] = False,
         per_env: bool = True,
         numbered: bool = False,
     ) -> Tensor:
         """Allocate task state in `setup`: zeros of shape (num_envs, *shape), or just `shape` unless `per_env`.
 
         Change it in place. It is checkpointed and, if per env and not persistent, zeroed when an episode starts.
+        `eval` takes over a persistent one, as a curriculum's stage, but not one with `persistent="env"`.
         With `numbered`, a name that is taken gets a number: that is for a part of which a task may have several.
         """
         if numbered:
             names = (f"{name}{number or ''}" for number in itertools.count())
             name = next(x for x in names if x not in self._context.store.tensors)
         lifetime = Lifetime.EPISODE if per_env and not persistent else Lifetime.CURRICULUM
+        lifetime = Lifetime.ENV if persistent == "env" else lifetime
         return self._context.store.allocate(name, lifetime, _as_tuple(shape), dtype, per_env, initial=None)
 
     def after_physics(self, update: Callable[[], None]) -> None:
@@ -266,6 +270,11 @@ class Sim:
     def is_built(self) -> bool:
         """The dry run is over, so the step can take on no more work."""
         return self._context.is_built
+
+    @property
+    def is_calm(self) -> bool:
+        """In a check of symmetry or of an export: leave out all noise. Draws in `observe` are then their middle."""
+        return self._random.is_calm
 
     def add_agent(self, name: str, actions: Iterable[int]) -> None:
         """In `setup`: an agent that chooses these action columns, and sees the observation group of its own name."""

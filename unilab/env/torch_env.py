@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self, cast
 
 import mujoco
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from unilab.common.tensor_dicts import without_prefix
@@ -84,6 +85,16 @@ class TorchEnv:
     def get_observations(self) -> dict[str, Tensor]:
         """A copy of the latest observations."""
         return copy_to(self._stepper.segments.observations.latest, self.device)
+
+    def set_param(self, name: str, values: Tensor | ArrayLike) -> None:
+        """Set an `MjModel` field for each env, such as "dof_damping", until it is set again. This waits for the device.
+
+        `values` is broadcast to the shape of `sim.param(name)`. The constants that MuJoCo derives follow, but no other
+        field does: a mass does not scale an inertia, nor a servo's gain its bias.
+        """
+        self._require_open()
+        self._stepper.randomizer.set_values(name, self.sim.tensor(values))
+        self.backend.refresh()
 
     def check(self) -> None:
         """Wait for the device, and raise the first fault since the last one raised. The env stays usable."""

@@ -26,12 +26,14 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
     """
     model, size, limit = env.sim.model, env.num_actions, env.action_limit
     result: dict[str, Any] = dict.fromkeys((*PER_ACTION, "action_clip", "held"))
-    result["actuators"] = _describe(model, list(range(model.nactuator))) if model.nu == model.nactuator else None
+    result["actuators"] = (
+        describe_actuators(model, list(range(model.nactuator))) if model.nu == model.nactuator else None
+    )
     if not (found := _driven(env)):
         return result
 
     driven, scale, rest = found
-    result |= _describe(model, driven.tolist())
+    result |= describe_actuators(model, driven.tolist())
     others = np.setdiff1d(np.arange(model.nu), driven)
     rng = np.random.default_rng(0)
     trials = []
@@ -40,7 +42,7 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
         trials += [(x, _control(env, x)) for x in (action, action / 3)]
         env.step(env.sim.tensor(action / 3).expand(env.num_envs, -1).to(env.device))
     if all(np.allclose(got[others], rest[others]) for _, got in trials):
-        result["held"] = _describe(model, others.tolist()) | {"default_pose": _rounded(rest[others])}
+        result["held"] = describe_actuators(model, others.tolist()) | {"default_pose": _rounded(rest[others])}
     for clip in (limit, np.inf):
         if all(
             np.allclose(got[driven], rest[driven] + scale * x.clip(-clip, clip), _TOLERANCE, _TOLERANCE)
@@ -54,7 +56,7 @@ def describe_actions(env: TorchEnv) -> dict[str, Any]:
 def action_targets(env: TorchEnv) -> tuple[list[str], list[float]] | None:
     """What each action drives, and its scale, unless an action drives several actuators. The env stays as it was."""
     found = _driven(env)
-    return found and (_describe(env.sim.model, found[0].tolist())["action_names"], _rounded(found[1]))
+    return found and (describe_actuators(env.sim.model, found[0].tolist())["action_names"], _rounded(found[1]))
 
 
 def actuator_targets(model: mujoco.MjModel) -> list[str]:
@@ -74,7 +76,7 @@ def _driven(env: TorchEnv) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
     return driven, slopes[np.arange(size), driven], rest
 
 
-def _describe(model: mujoco.MjModel, indices: list[int]) -> dict[str, list[Any]]:
+def describe_actuators(model: mujoco.MjModel, indices: list[int]) -> dict[str, list[Any]]:
     actuators = [model.actuator(index) for index in indices]
     gains = [_gains(x) for x in actuators]
     clamps = not model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL

@@ -76,7 +76,7 @@ def score_run(
     stage_of: RunPath | None = None,
 ) -> Score:
     """With `stage_of`, a curriculum is at the stage of that other run."""
-    episodes = validated(_Settings, {"episodes": episodes}, "")["episodes"]
+    episodes = checked_episodes(episodes)
     env_cfg(settings := {"num_envs": envs_for(episodes)} | env)  # before anything slow
     checkpoint, stage = open_checkpoint(run), open_checkpoint(stage_of).ranks[0]["env"] if stage_of else None
     loaded, actor = load_parts(checkpoint, task_options, task, settings, stage)
@@ -85,6 +85,10 @@ def score_run(
     del loaded
     gc.collect()  # an env's parts refer to each other, so its memory would otherwise wait for the collector
     return result
+
+
+def checked_episodes(episodes: int) -> int:
+    return int(validated(_Settings, {"episodes": episodes}, "")["episodes"])
 
 
 def envs_for(episodes: int) -> int:

@@ -1,5 +1,7 @@
 """Small changes to an `MjSpec` that robots and scenes both need."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -41,3 +43,10 @@ def ignore_default_pose(element: Any) -> Any:
     """Make a new geom's or site's `pos` and `quat` count, over an `euler` or `fromto` in the model's <default>."""
     element.alt.type, element.fromto = mujoco.mjtOrientation.mjORIENTATION_QUAT, [np.nan] * 6
     return element
+
+
+def move_beside(spec: mujoco.MjSpec, file: Path) -> None:
+    """So that it finds its assets once it is written to that file."""
+    for key in ("meshdir", "texturedir"):
+        setattr(spec, key, os.path.relpath(Path(spec.modelfiledir, getattr(spec, key)), file.resolve().parent))
+    spec.modelfiledir = f"{file.resolve().parent}/"

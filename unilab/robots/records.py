@@ -3,7 +3,7 @@
 import mujoco
 import numpy as np
 
-_POSE, _SPEED = "unilab_pose/", "unilab_speed_limit/"
+_POSE, _SPEED, _FITTED = "unilab_pose/", "unilab_speed_limit/", "unilab_fitted/"
 
 
 def write_name(scene: mujoco.MjSpec, prefix: str, key: str, name: str) -> None:
@@ -45,3 +45,13 @@ def write_speed_limit(spec: mujoco.MjSpec, joint: str, speed: float) -> None:
 
 def speed_limits(spec: mujoco.MjSpec) -> dict[str, float]:
     return {x.name.removeprefix(_SPEED): float(x.data[0]) for x in spec.numerics if x.name.startswith(_SPEED)}
+
+
+def mark_fitted(spec: mujoco.MjSpec, joint: str) -> None:
+    """Its gains, damping, friction and armature were measured, and are no guess."""
+    if joint not in fitted_joints(spec):
+        spec.add_numeric(name=_FITTED + joint, data=[1], size=1)
+
+
+def fitted_joints(spec: mujoco.MjSpec) -> set[str]:
+    return {x.name.removeprefix(_FITTED) for x in spec.numerics if x.name.startswith(_FITTED)}

@@ -28,6 +28,8 @@ START_NOISE = 0.4  # action scales, by which a joint may start away from the sta
 # The most that is added to a reading either way, in its own units: about what a real robot's sensors have.
 NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0, "height_scan": 0.01}
 BIAS = {"gyro": 0.03, "up": 0.02, "joint_positions": 0.015}  # likewise, for what is off all the time
+# So that the joints do not tremble. A biped needs its quick reflexes more, and walks worse with that.
+DENOISED = ["gyro", "up", "joint_positions", "joint_velocities"]
 
 YAW_TOLERANCE = 2 / 3  # rad/s: the error at which `track_yaw` falls to 37%
 MID_STANCE = -2 / math.pi  # the mean of the gait's sine while a foot is down, so that standing pays as walking does
@@ -128,6 +130,7 @@ class Velocity(parts.LeggedTask):
         self._is_biped = len(self.feet) <= 2
         self.training_iterations = BIPED_ITERATIONS if self._is_biped else ITERATIONS
         self.ease_in_iterations = BIPED_EASE_IN if self._is_biped else EASE_IN
+        self.denoised_terms = [] if self._is_biped else DENOISED
 
         self.walker, self.root = self.standing_robot(sim), self.root_joint(sim)
         self._driven = self.walker.joints(*self.joints)
@@ -289,7 +292,6 @@ class Velocity(parts.LeggedTask):
             mirror.require_even()
             claimed = Symmetry(mirror.joints, {"command": Mirror([1, -1, -1])})  # whose ranges may be zero
             task = copy.copy(self)
-            task.sensor_bias = 0.0
             task.gait_seconds *= 1.001  # so that no step falls on the very start of a swing, where rounding decides
             return parts.verified_symmetry(task, sim, claimed, type(self).mirror_state, self.trial_model(sim))
         except parts.NotSymmetricError as difference:

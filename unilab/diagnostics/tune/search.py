@@ -1,7 +1,6 @@
 """Searches for a faster variant of a model that stays stable and close to the original, and writes it."""
 
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from unilab.diagnostics.tune.model_costs import describe_costs
 from unilab.diagnostics.tune.trials import MAX_DRIFT, Baseline
 from unilab.env.scene import compile_model, silence_mujoco
 from unilab.errors import ConfigError
+from unilab.robots.editing import move_beside
 from unilab.robots.loading import read_robot
 
 log = logging.getLogger(__name__)
@@ -92,9 +92,7 @@ class _Search:
     def write_if_confirmed(self, trial: _Trial, out: Path) -> _Trial | None:
         """Judges the very text that is written, with controls that the search has not seen."""
         spec = self._changed(trial.changes)
-        for key in ("meshdir", "texturedir"):
-            setattr(spec, key, os.path.relpath(Path(spec.modelfiledir, getattr(spec, key)), out.resolve().parent))
-        spec.modelfiledir = f"{out.resolve().parent}/"
+        move_beside(spec, out)
         try:
             written = mujoco.MjSpec.from_string(text := spec.to_xml())
             written.modelfiledir = spec.modelfiledir

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unilab.common.mjmodel import model_field
 from unilab.config.env import EnvCfg, Randomize
+from unilab.env.randomization.given_values import require_possible, require_settable
 from unilab.env.randomization.terms import Term, resolve
 from unilab.env.sim import Sim
 from unilab.env.step.context import StepContext
@@ -43,6 +44,7 @@ class Randomizer:
     def __init__(self, cfg: EnvCfg, context: StepContext) -> None:
         sim, backend, self._may_branch = context.sim, context.backend, context.may_branch
         self._backend, self._model, self._device = backend, sim.model, sim.device
+        self._derived: set[str] = set()
         settings = cfg.randomize or []
         terms = [resolve(setting, settings, sim) for setting in settings]
         for name in _fields(terms):
@@ -78,6 +80,27 @@ class Randomizer:
         self.fields, self.redrawn = list(start | pool), list(self._start | self._pool)
         first = {name: values[self._first_variant] for name, values in pool.items()}
         self._write(start | first, torch.ones(sim.num_envs, dtype=torch.bool, device=sim.device))
+
+    def set_values(self, name: str, values: Tensor) -> None:
+        """For each env, with the constants that follow."""
+        backend, model, is_input = self._backend, self._model, name in mujoco.MjModel._setconst_inputs
+        require_settable(name, model)
+        if not backend.has_param(name):
+            raise ConfigError(f"This backend has one {name} for all envs. Use backend=mujoco or backend=cpu.")
+        if name in self.redrawn or (is_input and self._pool):
+            drawn = name if name in self.redrawn else next(iter(self._pool))
+            raise ConfigError(f"env.randomize draws {drawn} at each reset, which would undo that. Use randomize=[].")
+        shape = backend.param(name).shape
+        try:
+            rows = values.expand(shape).reshape(shape[0], -1).to(self._device)
+        except RuntimeError:
+            raise ConfigError(f"{name} needs the shape {tuple(shape)}, not {tuple(values.shape)}.") from None
+        require_possible(name, rows.cpu().numpy(), model)
+        self.fields = list(dict.fromkeys([*self.fields, name]))
+        inputs = [x for x in self.fields if x in mujoco.MjModel._setconst_inputs] if is_input else []
+        new = {x: backend.param(x).flatten(1).clone() for x in inputs} | {name: rows}
+        new |= self._constants(new, probes=shape[0]) if is_input else {}
+        self._write(new, torch.ones(shape[0], dtype=torch.bool, device=self._device))
 
     def redraw(self, sim: Sim, mask: Tensor) -> None:
         if self._may_branch:
@@ -118,7 +141,7 @@ class Randomizer:
             for name, x in arrays.items()
         }
 
-    def _constants(self, pool: Values) -> Values:
+    def _constants(self, pool: Values, probes: int = 4) -> Values:
         """What `mj_setConst` derives for each variant, for the fields in which the variants differ from the model."""
         if not pool:
             return {}
@@ -136,8 +159,8 @@ class Randomizer:
                 raise ConfigError(f"Cannot randomize {', '.join(pool)} in this model: {error}") from None
 
         outputs = [name for name in MODEL_FIELDS if "." not in name and self._backend.has_param(name)]
-        changed: set[str] = set()
-        for variant in range(min(count, 4)):
+        changed = self._derived
+        for variant in range(min(count, probes)):
             derive(variant)
             changed |= {name for name in outputs if (getattr(model, name) != getattr(self._model, name)).any()}
         # The backend may hold only the start of a field: the bodies' bounding boxes, without the meshes'.

@@ -52,7 +52,7 @@ class StepContext:
         self.reward_weights: dict[str, Tensor] = {}
         self.refresh_after: dict[str, str] = {}
         self.agents: dict[str, tuple[int, ...]] = {}
-        self.reads_total_steps = self.is_set_up = self.is_built = False
+        self.reads_total_steps = self.is_set_up = self.is_built = self.drops_writes = False
         self.after_physics: list[Callable[[], None]] = []
         self.after_reset: list[Callable[[Tensor], None]] = []
         self.longest_delay = 0
@@ -104,6 +104,15 @@ class StepContext:
         yield
         self.refresh_after, self.reads_total_steps = self._stale_reads.found, "total_steps" in self._stale_reads.used
         self._stale_reads = None
+
+    @contextlib.contextmanager
+    def dropping_writes(self) -> Iterator[None]:
+        """Inside it, `sim.write` does nothing."""
+        self.drops_writes = True
+        try:
+            yield
+        finally:
+            self.drops_writes = False
 
     def view(self, name: str, source: Callable[[], Tensor]) -> Tensor:
         """A read-only view of `source()`, which is called only the first time."""

@@ -52,13 +52,18 @@ class RandomNumbers:
         self.block = self.block.new_zeros(sum(self._sizes.values()))
         self._frozen = True
 
+    @property
+    def episode_draws(self) -> Tensor:
+        """The stretch of the block that gives starts, commands and pushes."""
+        return self.block[: sum(self._sizes.get(x, 0) for x in _FIRST)]
+
     def refill(self, phase: str | None = None) -> None:
         """Draw the whole block afresh, or the stretch of one phase."""
         if phase is None:  # a generator's state holds its seed, so a checkpoint has it too
             self.generator.manual_seed((self.generator.initial_seed() + _STRIDE) % 2**63)
             self.block.uniform_(generator=self.generator)
             if self.is_calm:
-                self.block[sum(self._sizes.get(x, 0) for x in _FIRST) :] = 0.5
+                self.block[len(self.episode_draws) :] = 0.5
         elif phase in self._starts and not self.is_calm:
             self.block.narrow(0, self._starts[phase], self._sizes[phase]).uniform_(generator=self.generator)
 

@@ -1,5 +1,8 @@
 """Gathers contacts over a step's substeps. A sensor alone shows the last substep, and misses a short bounce."""
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 import torch
 from torch import Tensor
 
@@ -21,6 +24,7 @@ class Touches:
         self._columns = contact_force_columns(backend.model)
         self.flags: Tensor | None = None
         self._by_backend, self._may_start = True, True
+        self._watch: Callable[[], None] | None = None
 
     def index(self, sensor: int) -> int:
         """The sensor's column in `flags`."""
@@ -46,11 +50,23 @@ class Touches:
         if self.flags is not None:
             self.flags.zero_()
 
+    @contextlib.contextmanager
+    def after_each_substep(self, watch: Callable[[], None]) -> Iterator[None]:
+        self._watch = watch
+        try:
+            yield
+        finally:
+            self._watch = None
+
     def step_physics(self, ctrl: Tensor, nsteps: int) -> None:
-        if self.flags is None or self._by_backend:
+        flags = None if self._by_backend else self.flags
+        if flags is None and self._watch is None:
             self._backend.step_tensor(ctrl, nsteps)
             return
-        readings = self._backend.field("sensordata")
+        readings = None if flags is None else self._backend.field("sensordata")
         for _ in range(nsteps):
             self._backend.step_tensor(ctrl, 1)
-            self.flags |= torch.stack([readings[:, a:b].any(dim=1) for a, b in self._columns.values()], dim=1)
+            if flags is not None and readings is not None:
+                flags |= torch.stack([readings[:, a:b].any(dim=1) for a, b in self._columns.values()], dim=1)
+            if self._watch:
+                self._watch()

@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 
 from unilab.config.env import Randomize
-from unilab.robots import anatomy
+from unilab.robots import anatomy, records
 from unilab.robots.motors import DAMPING_COLUMN, STIFFNESS_COLUMN, Motors, shortest_delay
 
 FRICTION = 0.25, 1.25  # from wet tiles to rubber
@@ -20,6 +20,7 @@ LATENCY = 0.0, 0.035  # s, from a reading to the motor
 KNOWN_LATENCY = 0.5, 1.5  # of one that is given
 STRENGTH = 0.8, 1.1  # of all the drives' gains, as a battery runs down
 DAMPING = 0.03, 1.2  # models of one robot differ twentyfold, since some count the drive's damping as the joint's
+FITTED = 0.8, 1.25  # of a joint's values that `unilab identify` has measured
 PAYLOAD = -0.03, 0.17  # of the robot's mass
 DRY_FRICTION = 0.003  # of the weight times the height: the most, for a model that has none
 
@@ -90,9 +91,13 @@ def _latency(model: mujoco.MjModel, motors: Motors | None) -> list[Randomize]:
 
 def _joints(spec: mujoco.MjSpec, model: mujoco.MjModel, feet: list[int], usual_torque: float) -> list[Randomize]:
     """The driven ones: a spring's damping is no guess."""
-    joints = [spec.joint(x.target) for x in spec.actuators]
+    fitted, fields = sorted(records.fitted_joints(spec)), ("dof_damping", "dof_armature", "dof_frictionloss")
+    entries = [
+        Randomize(field=x, names=_any_of(fitted), range=FITTED, shared=True, when="startup") for x in fields if fitted
+    ]
+    if not (joints := [spec.joint(x.target) for x in spec.actuators if x.target not in fitted]):
+        return entries
     driven: dict[str, Any] = {"names": _any_of([x.name for x in joints]), "shared": True}
-    entries = []
     if any(np.any(x.damping) for x in joints):
         entries.append(Randomize(field="dof_damping", range=DAMPING, log=True, **driven))
     if any(x.armature for x in joints):

@@ -11,9 +11,9 @@ import numpy as np
 from unilab.config.env import MAX_SUBSTEPS
 from unilab.env.scene import stored_model
 from unilab.errors import ConfigError, suggest
-from unilab.robots import actuators, anatomy, stance
+from unilab.robots import actuators, anatomy, records, stance
 from unilab.robots.armature import STABLE_STEP, describe
-from unilab.robots.builder import RobotBuilder
+from unilab.robots.builder import Control, RobotBuilder
 from unilab.robots.ground import add_floor, ground_geoms
 from unilab.robots.legged import legs, physics, sensors
 from unilab.robots.legged.randomization import default_randomization
@@ -21,7 +21,7 @@ from unilab.robots.legged.servos import Servo, infer_servos
 from unilab.robots.legged.settings import LeggedSettings
 from unilab.robots.legged.stance_check import SECONDS, ankle_trim, stance_problem, stiffened
 from unilab.robots.loading import absolute, read_robot
-from unilab.robots.motors import SHORTEST_STEP, set_delays, shortest_delay
+from unilab.robots.motors import LINEAR, SHORTEST_STEP, set_delays, shortest_delay
 from unilab.robots.names import PerJoint, per_joint
 
 log = logging.getLogger(__name__)
@@ -142,10 +142,13 @@ class _Draft(RobotBuilder):
         dropped = [x.name or x.target for index, x in enumerate(spec.actuators) if index not in mains.values()]
 
         def gains(groups: dict[str, list[int]]) -> dict[str, tuple[float, float]]:
-            servos.update(infer_servos(model, self.data, groups, feet, height, idle_scale))
+            servos.update(
+                infer_servos(model, self.data, groups, feet, height, idle_scale, records.fitted_joints(self.spec))
+            )
             return {joint: (servo.kp, servo.kd) for joint, servo in servos.items()}
 
-        driven = self.drive(dict.fromkeys(mains, "position"), gains, given.kp, given.kd, given.armature, given.motors)
+        controls: dict[str, Control] = dict.fromkeys(mains, "position")
+        driven = self.drive(controls, gains, given.kp, given.kd, given.armature, given.motors, walks=True)
         scales = per_joint(given.action_scale, {x: servos[x].action_scale for x in joints}, "task.action_scale")
         self.found |= {"joints": joints, "kp": driven.kp, "kd": driven.kd, "armature": driven.armature}
         self.found["action_scale"] = scales
@@ -234,7 +237,8 @@ class _Draft(RobotBuilder):
         if sim_dt is None:
             shake = _SHAKE * np.array([self.found["action_scale"].get(x.target, 0) for x in spec.actuators])
             longest = min(shortest_delay(given.motors), physics.longest_step(model, self.found["height"]))
-            longest = min(longest, STABLE_STEP) if "armature" in self.report else longest
+            longest = min([longest, *(x.delay for x in spec.actuators if x.delay and x.interp == LINEAR)])
+            longest = min(longest, STABLE_STEP) if {"armature", "max_speed"} <= self.report.keys() else longest
             decimation = decimation or physics.fewest_substeps(on_flat_ground, shake, longest, self.found["randomize"])
             sim_dt = period / decimation
         if not decimation and period / sim_dt > MAX_SUBSTEPS:

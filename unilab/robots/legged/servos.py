@@ -1,6 +1,7 @@
 """The gains and the action scale that suit each joint of a legged robot, from its weight, size and inertia."""
 
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import mujoco
@@ -31,10 +32,11 @@ def infer_servos(
     feet: list[int],
     height: float,
     idle_scale: float,
+    fitted: Container[str] = (),
 ) -> dict[str, Servo]:
     """By the joint's name. `data` is the standing pose, with the soles at height zero.
 
-    `idle_scale` is the action scale, in rad, of a joint that walking does not need.
+    `idle_scale` is the action scale, in rad, of a joint that walking does not need. The `fitted` keep their gains.
     """
     groups = {model.joint(name).id: ids for name, ids in actuators_of.items()}
     walking = anatomy.walking_joints(model, feet)
@@ -55,6 +57,8 @@ def infer_servos(
         gains, unit = (actuators.rounded(kp), actuators.rounded(kd)), actuators.lever(model, joint, height)
         if (given := own[joint]) and (legs_fit if joint in walking else fits[joint]):
             gains = given if 0.6 <= given[1] / kd <= 2 else (given[0], gains[1])
+        if given and model.joint(joint).name in fitted:
+            gains = given
         stride = min(max(0.21 / math.sqrt(height), 0.3), 0.4) * unit  # a hip's swing at 1 m/s
         scale = min(stride, limits[joint] / gains[0] or stride) if joint in walking else idle_scale * unit
         servos[model.joint(joint).name] = Servo(

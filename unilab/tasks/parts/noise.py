@@ -37,12 +37,13 @@ class Noise:
         self._amounts, self.size = sim.tensor([amounts[name] for name in columns]), len(columns)
         self._bias = sim.tensor([factor * (biases or {}).get(name, 0.0) for name in columns])
         if factor and any((biases or {}).values()):
-            self._bias = self._bias * sim.uniform(-1.0, 1.0, (sim.num_envs, self.size))
+            drawn = self._bias * sim.uniform(-1.0, 1.0, (sim.num_envs, self.size))
+            self._bias = sim.buffer("unilab_bias", self.size, persistent="env", numbered=True).copy_(drawn)
 
     def draw(self) -> Tensor:
         """(num_envs, size)."""
         drawn = self._sim.uniform(-self._factor, self._factor, (self._sim.num_envs, self.size))
-        return torch.addcmul(self._bias, drawn, self._amounts)
+        return torch.zeros_like(drawn) if self._sim.is_calm else torch.addcmul(self._bias, drawn, self._amounts)
 
     def add(self, terms: Mapping[str, Tensor], drawn: Tensor | None = None) -> dict[str, Tensor]:
         """All the `terms`, with noise that was `drawn` earlier, or else with new."""

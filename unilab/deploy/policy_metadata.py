@@ -43,13 +43,17 @@ def policy_metadata(env: TorchEnv, groups: list[str]) -> dict[str, Any]:
         "obs_history": env.layout.history[groups[0] if env.layout.agents else "policy"],
         "history": {input_name(group): env.layout.history[group] for group in groups},
         "action_delay": env.cfg.action_delay,
-        "task_settings": _without_folders(plain_settings(env.task)),
+        "task_settings": shared_settings(env.task),
         "task": _without_folders(own),
         **describe_actions(env),
         # A few steps of a motion may well hold one pose.
         **(dict.fromkeys(("action_scale", "default_pose", "action_clip")) if "moving_targets" in own else {}),
         **({"agents": {name: list(x) for name, x in env.layout.agents.items()}} if env.layout.agents else {}),
     }
+
+
+def shared_settings(task: Task) -> Any:
+    return _without_folders(plain_settings(task))
 
 
 def _without_folders(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The manual's control loop, fed a simulated robot's readings, sends the targets that training applied."""
+"""A control loop for policy.onnx, fed a simulated robot's readings, sends the targets that training applied."""
 
 import re
 from pathlib import Path
@@ -44,7 +44,7 @@ def test_the_control_loop_gives_the_torques_of_training(options, env, algo):
         run_dir="runs/go1",
     )
     unilab.export(run)
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/sim-to-real.md").read_text(), re.S)[1], page := {})
+    exec((ROOT / "tests/fixtures/control_loop.py").read_text(), page := {})
     env, policy = unilab.load(run, num_envs=1, backend="cpu")
     model, controller, drives, clipped = env.sim.model, page["Controller"](), page["drives"], 0
     data, servos = mujoco.MjData(model), [model.actuator(name).id for name in drives["actuator_names"]]

@@ -1,0 +1,140 @@
+"""Runs any exported controller, with NumPy, onnxruntime and MuJoCo alone.
+
+unilab train task=go1 run_dir=runs/go1 && unilab export runs/go1 format=controller
+python examples/run_controller.py runs/go1/controller.onnx [scene.xml] --set command 0.5 0 0
+
+For a real robot, replace `SimulatedRobot` with a class that has its `read` and `write`.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import onnxruntime
+
+RAMP_SECONDS = 2.0  # to the first pose. Hold or hang a biped until then: it needs its policy to stand
+MAX_TILT = 1.0  # rad, from how the base starts in training
+MAX_AGE = 2  # control periods, of a reading
+
+
+class SimulatedRobot:
+    """The scene's own actuators give way to PD loops. Its base is held, and lowered, until the ramp is over."""
+
+    def __init__(self, scene, meta):
+        spec, self.meta = mujoco.MjSpec.from_file(str(scene)), meta
+        for element in (*spec.keys, *spec.sensors, *spec.actuators):
+            spec.delete(element)
+        for index, joint in enumerate(spec.joints):
+            joint.name = joint.name or f"joint{index}"  # as unilab names them
+        for name, limits in zip(meta["joints"], meta["torque_range"], strict=True):
+            servo = spec.add_actuator(trntype=mujoco.mjtTrn.mjTRN_JOINT, target=name, gear=[1, 0, 0, 0, 0, 0])
+            servo.set_to_position(kp=1)
+            servo.ctrllimited, servo.forcelimited, servo.forcerange = False, bool(limits), limits or [0, 0]
+        if spec.option.integrator == mujoco.mjtIntegrator.mjINT_EULER:
+            spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+        self.model = model = spec.compile()
+        self.data, joints = mujoco.MjData(model), model.actuator_trnid[:, 0]
+        self.angles, self.speeds = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
+        root = model.body(model.body_rootid[model.jnt_bodyid[joints[0]]]).jntadr[0]
+        self.pose, self.twist = (
+            self.data.qpos[model.jnt_qposadr[root] :][:7],
+            self.data.qvel[model.jnt_dofadr[root] :][:6],
+        )
+        self.data.qpos[self.angles] = meta["default_pose"]
+        if meta["base"]:
+            self.pose[2:] = 10, *meta["start"]["quat"]
+            mujoco.mj_kinematics(model, self.data)
+            solid = np.flatnonzero(model.geom_contype | model.geom_conaffinity)
+            own, ground = (solid[(model.body_weldid[model.geom_bodyid[solid]] > 0) == x] for x in (True, False))
+            if not len(ground):
+                sys.exit(f"{scene} has no floor. Name a scene that has one, or the run's model.mjz.")
+            self.pose[2] -= min(mujoco.mj_geomDistance(model, self.data, a, b, 20, None) for a in own for b in ground)
+            self.standing = self.pose.copy()
+        self.data.qpos[self.angles] += 0.2 * (model.qpos0[self.angles] - meta["default_pose"])  # as it was left
+
+    def read(self):
+        """The latest readings, and their age in s. A real robot's waits here for the next control period."""
+        readings = {"joint_positions": self.data.qpos[self.angles], "joint_velocities": self.data.qvel[self.speeds]}
+        return readings | ({"gyro": self.twist[3:], "quat": self.pose[3:]} if self.meta["base"] else {}), 0.0
+
+    def write(self, targets, kp, kd):
+        """Each drive is to apply kp * (target - position) - kd * velocity."""
+        model, data = self.model, self.data
+        model.actuator_gainprm[:, 0], model.actuator_biasprm[:, 1:3], data.ctrl[:] = kp, -np.c_[kp, kd], targets
+        for _ in range(round(self.meta["control_period"] / model.opt.timestep)):
+            if self.meta["base"] and data.time < RAMP_SECONDS:
+                self.pose[:], self.twist[:] = self.standing + 0.1 * (1 - data.time / RAMP_SECONDS) * np.eye(7)[2], 0
+            mujoco.mj_step(model, data)
+
+
+def danger(readings, age, meta):
+    if not age <= MAX_AGE * meta["control_period"]:
+        return f"a reading was {age:.3f} s old"
+    if not all(np.isfinite(x).all() for x in readings.values()):
+        return "a reading was not finite"
+    if meta["base"] and up(readings["quat"]) @ up(meta["start"]["quat"]) < np.cos(MAX_TILT):
+        return "the robot tilted"
+    return None
+
+
+def up(quat):
+    """The world's vertical, in the base's frame."""
+    w, x, y, z = quat
+    return np.array([2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)])
+
+
+def run(robot, controller, meta, given, seconds):
+    """Returns why it stopped early, if it did. However it ends, the drives are left damping."""
+    kp, kd, pose, period = (np.array(meta[key]) for key in ("kp", "kd", "default_pose", "control_period"))
+    state, ramp = np.zeros(controller.get_inputs()[-1].shape, np.float32), round(RAMP_SECONDS / period)
+    try:
+        for step in range(ramp + round(seconds / period)):
+            readings, age = robot.read()
+            if cause := danger(readings, age, meta):
+                return cause
+            if step == 0:
+                first = np.array(readings["joint_positions"])
+            if step < ramp:
+                targets = first + (pose - first) * (1 - np.cos(np.pi * (step + 1) / ramp)) / 2
+            else:
+                inputs = {name: np.float32(x)[None] for name, x in (given | readings).items()}
+                (targets,), state = controller.run(["targets", "next_state"], inputs | {"state": state})
+            if not np.isfinite(targets).all():
+                return "a target was not finite"
+            robot.write(targets, kp, kd)
+        return None
+    finally:
+        robot.write(pose, 0 * kp, kd)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("controller", type=Path)
+    parser.add_argument("scene", type=Path, nargs="?", help="by default the model.mjz beside the controller")
+    parser.add_argument("--set", nargs="+", action="append", default=[], metavar=("INPUT", "VALUE"))
+    parser.add_argument("--seconds", type=float, default=10)
+    args = parser.parse_args()
+    scene = args.scene or args.controller.with_name("model.mjz")
+    for path in (x for x in (args.controller, scene) if not x.is_file()):
+        parser.error(f"there is no file {path}")
+    controller = onnxruntime.InferenceSession(args.controller)
+    meta = {key: json.loads(text) for key, text in controller.get_modelmeta().custom_metadata_map.items()}
+    if set(meta.get("target_kinds", ())) != {"position"}:
+        parser.error("this needs position targets, from `unilab export RUN format=controller`")
+    given = dict(meta["start"])  # a command of zero, say
+    for name, *values in args.set:
+        if len(given.get(name, ())) != len(values) or not values:
+            parser.error(f"the inputs and their sizes are { {key: len(x) for key, x in given.items()} }")
+        given[name] = np.array(values, float)
+    robot = SimulatedRobot(scene, meta)
+    cause = run(robot, controller, meta, given, args.seconds)
+    if meta["base"]:
+        print(f"The base has moved by {(robot.pose - robot.standing)[:2].round(2).tolist()} m.")
+    sys.exit(f"Went to damping, since {cause}." if cause else print(f"Ran for {args.seconds:g} s."))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+import json
+import runpy
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import unilab
+from support import ROOT, python, tiny_run
+
+pytestmark = pytest.mark.slow
+SCRIPT = ROOT / "examples/run_controller.py"
+
+
+def test_it_ramps_up_gently_and_goes_to_damping_on_any_danger():
+    path = unilab.export(tiny_run("velocity", iterations=0), format="controller")
+    assert "Ran for 0.5 s" in python(SCRIPT, path, "--seconds", "0.5", "--set", "command", "0.3", "0", "-0.1").stdout
+    example, session = runpy.run_path(str(SCRIPT)), onnxruntime.InferenceSession(path)
+    meta = {key: json.loads(x) for key, x in session.get_modelmeta().custom_metadata_map.items()}
+
+    class Robot:
+        def __init__(self, fault, age):
+            self.sent, self.fault, self.age = [], fault, age
+
+        def read(self):
+            usual = meta["start"] | {"joint_positions": np.zeros(12)}
+            return (usual, 0) if len(self.sent) < 110 else (usual | self.fault, self.age)
+
+        def write(self, *command):
+            self.sent.append(command)
+
+    dangers = {"tilted": ({"quat": [0.8, 0.6, 0, 0]}, 0), "finite": ({"gyro": [0, np.nan, 0]}, 0), "old": ({}, 0.05)}
+    for word, fault in dangers.items():
+        robot = Robot(*fault)
+        assert word in example["run"](robot, session, meta, {}, 1)
+        targets, kp, kd = np.transpose(robot.sent, (1, 0, 2))
+        assert len(kp) == 111 and kp[:-1].all() and not kp[-1].any() and kd[-1].all()
+        assert np.abs(np.diff(targets[:100], axis=0, prepend=0)).max() < 0.04
+        np.testing.assert_allclose(targets[99], meta["default_pose"])

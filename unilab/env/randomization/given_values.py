@@ -1,0 +1,32 @@
+"""Refuses values for `env.set_param` that MuJoCo would ignore, or get wrong without a word."""
+
+import mujoco
+import numpy as np
+from mujoco.batch import MODEL_FIELDS
+
+from unilab.common.mjmodel import model_field
+from unilab.errors import ConfigError, suggest
+
+_NEVER_NEGATIVE = ("mass", "inertia", "damping", "armature", "friction", "frictionloss", "delay")
+
+
+def require_settable(name: str, model: mujoco.MjModel) -> None:
+    if name not in MODEL_FIELDS:
+        raise ConfigError(f"The model has no field {name!r}. {suggest(name, MODEL_FIELDS)}")
+    if np.asarray(model_field(model, name)).dtype.kind != "f" or name == "opt.timestep":
+        raise ConfigError(f"Cannot set {name}: it is part of the model's structure. Choose a physical value.")
+
+
+def require_possible(name: str, rows: np.ndarray, model: mujoco.MjModel) -> None:
+    """`rows` is (num_envs, size)."""
+    if (bad := ~np.isfinite(rows) | (rows < 0) & name.endswith(_NEVER_NEGATIVE)).any():
+        raise ConfigError(f"{name} cannot be {rows[bad][0]:g}. Give a physical value.")
+    changed = ~np.isclose(rows, np.ravel(model_field(model, name))[: rows.shape[1]]).all(axis=0)
+    way_out = f"Make the env with a `Randomize` of {name} that covers those values, and when='startup'"
+    if name == "actuator_delay" and (rows > model.actuator_history[:, 0] * model.opt.timestep + 1e-6)[:, changed].any():
+        raise ConfigError(f"The model keeps too few past controls for a delay of {rows.max():g} s. {way_out}.")
+    if name in ("body_ipos", "body_iquat", "body_pos", "body_quat", "jnt_pos", "jnt_axis"):
+        bodies = model.jnt_bodyid if name.startswith("jnt") else np.arange(model.nbody)
+        moved = bodies[changed.reshape(len(bodies), -1).any(axis=1)]
+        if (model.body_simple[moved] & (model.body_dofnum[moved] > 0)).any():
+            raise ConfigError(f"MuJoCo has compiled a shortcut that rests on {name}. {way_out}.")
