@@ -118,18 +118,19 @@ def main():
     parser.add_argument("--seconds", type=float, default=10)
     args = parser.parse_args()
     scene = args.scene or args.controller.with_name("model.mjz")
-    for path in (x for x in (args.controller, scene) if not x.is_file()):
-        parser.error(f"there is no file {path}")
-    controller = onnxruntime.InferenceSession(args.controller)
-    meta = {key: json.loads(text) for key, text in controller.get_modelmeta().custom_metadata_map.items()}
-    if set(meta.get("target_kinds", ())) != {"position"}:
-        parser.error("this needs position targets, from `unilab export RUN format=controller`")
-    given = dict(meta["start"])  # a command of zero, say
-    for name, *values in args.set:
-        if len(given.get(name, ())) != len(values) or not values:
-            parser.error(f"the inputs and their sizes are { {key: len(x) for key, x in given.items()} }")
-        given[name] = np.array(values, float)
-    robot = SimulatedRobot(scene, meta)
+    try:
+        controller = onnxruntime.InferenceSession(args.controller)
+        meta = {key: json.loads(text) for key, text in controller.get_modelmeta().custom_metadata_map.items()}
+        if set(meta.get("target_kinds", ())) != {"position"}:
+            parser.error("this needs position targets, from `unilab export RUN format=controller`")
+        given = dict(meta["start"])  # a command of zero, say
+        for name, *values in args.set:
+            if len(given.get(name, ())) != len(values) or not values:
+                parser.error(f"the inputs and their sizes are { {key: len(x) for key, x in given.items()} }")
+            given[name] = np.array(values, float)
+        robot = SimulatedRobot(scene, meta)
+    except Exception as error:  # onnxruntime's have no common class
+        parser.error(f"cannot run {args.controller} in {scene}: {error}")
     cause = run(robot, controller, meta, given, args.seconds)
     if meta["base"]:
         print(f"The base has moved by {(robot.pose - robot.standing)[:2].round(2).tolist()} m.")

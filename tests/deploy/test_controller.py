@@ -11,7 +11,7 @@ import torch
 import yaml
 
 import unilab
-from support import cli, cli_error, menagerie, tiny_run
+from support import ROOT, cli, cli_error, menagerie, require_gl, tiny_run
 from unilab.deploy.kinematics import Kinematics
 from unilab.robots import Actions, EndEffectorAction, rotations
 from unilab.tasks.cartpole import Cartpole
@@ -146,6 +146,13 @@ def test_an_arm_needs_only_its_encoders_and_its_target(task):
     assert_gives_the_envs_targets(lively_run(task), [*READINGS[2:], "target"])
 
 
+@slow
+def test_an_image_is_an_input():
+    require_gl()
+    path = unilab.export(ROOT / "tests/fixtures/cnn_v1", "pixels.onnx", format="controller", trust_code=True)
+    assert any(len(x.shape) == 4 for x in onnxruntime.InferenceSession(path).get_inputs())
+
+
 class CountsInPython(Cartpole):
     def observe(self, sim):
         self.calls = getattr(self, "calls", 0) + 1
@@ -155,6 +162,11 @@ class CountsInPython(Cartpole):
 class Branches(Cartpole):
     def act(self, sim, action):
         return action if sim.qpos[0, 0] < 5 else -action
+
+
+class Draws(Cartpole):
+    def observe(self, sim):
+        return {"policy": {"cart": sim.qpos[:, :1] + 0.01 * torch.randn(sim.num_envs, 1)}}
 
 
 class Peeks(Cartpole):
@@ -167,7 +179,12 @@ class Peeks(Cartpole):
 
 @pytest.mark.parametrize(
     ("task", "cause"),
-    [(CountsInPython, "the term 'count' was off"), (Branches, "act.*py:.*reads"), (Peeks, "simulator's qpos")],
+    [
+        (CountsInPython, "the term 'count' was off"),
+        (Branches, "act.*py:.*reads"),
+        (Peeks, "simulator's qpos"),
+        (Draws, "sim.normal"),
+    ],
 )
 def test_what_would_differ_on_a_robot_is_refused(task, cause):
     run = tiny_run(task, iterations=0)
@@ -225,6 +242,11 @@ def test_unitrees_runtime_gives_the_envs_targets_through_a_stop(capsys):
     assert step == 110
 
 
+class Late(Velocity):
+    def observe(self, sim):
+        return {"policy": super().observe(sim)["policy"] | {"timer": (sim.episode_step[:, None] > 700).float()}}
+
+
 class Compass(Velocity):
     def observe(self, sim):
         return {"policy": super().observe(sim)["policy"] | {"heading": sim.sensor("forward")}}
@@ -237,6 +259,7 @@ class Compass(Velocity):
         ("velocity", {"robot": None}, "Go2 and G1"),
         ("velocity", {"height_scan": True}, "'height_scan'"),
         (Compass, {}, "'heading'"),
+        (Late, {}, "'timer'"),
     ],
 )
 def test_what_unitrees_format_cannot_hold_is_refused(capsys, task, options, cause):

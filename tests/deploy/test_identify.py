@@ -6,6 +6,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import pytest
+from robot_support import limbs_urdf
 
 import unilab
 from legged_support import QUADRUPED
@@ -59,6 +60,37 @@ def test_known_values_are_recovered_and_what_cannot_be_is_named(capsys):
     # With no torque limit, the drive's damping and the joint's act alike.
     assert {x.partition(".")[2] for x in result["undetermined"]} <= {"kd", "damping"}
     assert result["determined_sums"] == ["hip", "knee"]
+
+
+@pytest.mark.slow
+def test_gains_that_are_known_stay_and_settle_the_damping():
+    Path("arm.xml").write_text(STOCK)
+    write_log(TRUE, "log.csv")
+    result = unilab.identify("arm.xml", "log.csv", kd={"hip": 0.6, "knee": 0.2})
+    assert result["joints"]["hip"]["kd"] == 0.6 and not result["undetermined"]
+    assert [x["damping"] for x in result["joints"].values()] == pytest.approx([0.2, 0.1], rel=0.1)
+
+
+@pytest.mark.parametrize("mix_up", [[0, 3, 4, 1, 2], [0, 1, 2, 3, -4]])
+def test_swapped_columns_and_a_wrong_sign_are_refused(mix_up):
+    write_log(TRUE, "log.csv", 5)
+    header, rows = Path("log.csv").read_text().splitlines()[0], np.loadtxt("log.csv", delimiter=",", skiprows=1)
+    np.savetxt("log.csv", rows[:, np.abs(mix_up)] * np.copysign(1, mix_up), delimiter=",", header=header)
+    with pytest.raises(unilab.ConfigError, match="moves away"):
+        read_logs(Path("log.csv"), {"hip": (-3, 3), "knee": (-3, 3)})
+
+
+@pytest.mark.slow
+def test_a_urdf_with_one_joint_fitted_walks_with_latency_on_all():
+    Path("dog.urdf").write_text(limbs_urdf(4))
+    write_log(TRUE.replace('"hip"', '"hip0"'), "both.csv", 4, moving=0.3)
+    Path("log.csv").write_text(Path("both.csv").read_text().replace("knee.", "other_"))
+    unilab.identify("dog.urdf", "log.csv")
+    spec = mujoco.MjSpec.from_file("fitted.xml")
+    spec.actuators[0].delay, spec.actuators[0].nsample = 0.02, 20  # whatever this log gave
+    Path("fitted.xml").write_text(spec.to_xml())
+    env = unilab.make("velocity", {"robot": "fitted.xml"}, num_envs=32, backend="cpu")
+    assert (env.sim.param("actuator_delay").amax(dim=0) > 0.01).all()
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import unilab
-from support import build, cli, constant, tiny_run
+from support import build, cli, constant, menagerie, tiny_run
 from unilab.deploy.stresses import changed_fields
 from unilab.tasks.cartpole import Cartpole
 
@@ -91,6 +91,16 @@ def test_a_walker_gets_its_own_noise_and_the_same_commands():
     errors = {(x["name"], x["value"]): x["metrics"]["tracking_error"] for x in conditions}
     assert errors["noise", 4] != errors["nominal", None] == pytest.approx(errors["noise", 4], abs=0.02)
     assert errors["pushes", 1.5] > errors["nominal", None] + 0.2
+
+
+@pytest.mark.slow
+def test_margins_hold_no_chatter_of_a_saturated_servo():
+    menagerie("franka_emika_panda")
+    run = tiny_run("reach", {"robot": "menagerie:franka_emika_panda"}, iterations=0)
+    usual, fine = (
+        unilab.robustness(run, 1, x, max_episode_seconds=0.3)["margins"]["joint7"] for x in ({}, {"sim_dt": 2e-4})
+    )
+    assert usual["rms_torque"] == pytest.approx(fine["rms_torque"], abs=0.5)
 
 
 def test_a_fixed_arm_carries_its_payload_at_its_tip():

@@ -43,6 +43,8 @@ class IdentifyCfg:
     robot: str | None = None
     log: str | None = None
     out: str = "fitted.xml"
+    kp: float | dict[str, float] | None = None
+    kd: float | dict[str, float] | None = None
 
 
 def robustness(args: argparse.Namespace) -> dict[str, Any]:
@@ -97,7 +99,7 @@ def identify(args: argparse.Namespace) -> dict[str, Any]:
     if task or not (cfg.robot and cfg.log):
         raise ConfigError("Name the robot and its logs, and no task: unilab identify robot=FILE log=FILE_OR_FOLDER")
     with _progress("fitting") as show:
-        result = unilab.identify(cfg.robot, cfg.log, cfg.out, on_progress=show)
+        result = unilab.identify(cfg.robot, cfg.log, cfg.out, kp=cfg.kp, kd=cfg.kd, on_progress=show)
     rows = [["joint", *(key.replace("_", " ") for key in next(iter(result["joints"].values())))]]
     for joint, values in result["joints"].items():
         rows.append(
@@ -109,6 +111,8 @@ def identify(args: argparse.Namespace) -> dict[str, Any]:
         print(f"The logs do not determine {', '.join(result['undetermined'])}. Other values would fit as well.")
     if result["determined_sums"]:
         print(f"They do determine kd plus damping, for {', '.join(result['determined_sums'])}.")
+    if any(name.endswith((".kp", ".kd")) for name in result["undetermined"]):
+        print("If you send your drives their gains, fit again with kp= and kd=: a controller exports the fitted ones.")
     before, after = (
         f"{x:.3g} rad ({math.degrees(x):.2f} degrees)" for x in (result["error_before"], result["error_after"])
     )

@@ -136,7 +136,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     check = diagnostic("check", diagnose.check, "Find what in a task would be slow on a GPU, or silently wrong.", keys)
     for subparser in (train, bench, check):
         subparser.add_argument("--config-dir", type=Path, metavar="DIR", help="a folder with your presets in DIR/task/")
-    keys = "robot=FILE, log=FILE_OR_FOLDER, out=FILE.xml"
+    keys = "robot=FILE, log=FILE_OR_FOLDER, out=FILE.xml, kp=, kd="
     diagnostic("identify", deploy.identify, "Fit a robot's drives to logs of the real one.", keys)
     keys = "model=FILE, out=FILE.xml, backend=, env.device="
     diagnostic("tune", diagnose.tune, "Find a faster variant of a model that behaves like it.", keys)

@@ -115,8 +115,7 @@ class Controller(torch.nn.Module):
         for name in (x for x in self._needed if x.startswith(GIVEN)):
             values[name] = inputs[name.removeprefix(GIVEN)].to(values[name].dtype).reshape(values[name].shape)
         for term, (name, places) in self._shown.items():
-            shown = inputs[_own_name(term)].flatten().to(values[name].dtype)
-            values[name] = values[name].flatten().index_copy(0, places, shown).view(values[name].shape)
+            values[name] = _with(values[name], places, inputs[_own_name(term)].flatten())
         return values
 
     def _select(self) -> None:
@@ -144,7 +143,7 @@ class Controller(torch.nn.Module):
             action = torch.randn(1, self._layout.num_actions, generator=generator)
             states[1] |= {name: _shaken(memory[name], generator, 10.0 ** (step % 3 - 1)) for name in hidden}
             for name, places in self._shown.values():
-                states[1][name].view(-1)[places] = memory[name].flatten()[places]
+                states[1][name] = _with(states[1][name], places, memory[name].flatten()[places])
             results = []
             for state in states:
                 values = state | readings | {"is_first": torch.tensor(step == 0), "action": action}
@@ -169,6 +168,10 @@ def newest(env: TorchEnv, obs: Mapping[str, Tensor], term: str) -> Tensor:
 
 def _own_name(term: str) -> str:
     return term.partition("/")[2]
+
+
+def _with(values: Tensor, places: Tensor, new: Tensor) -> Tensor:
+    return values.flatten().index_copy(0, places, new.to(values.dtype)).view(values.shape)
 
 
 def _shaken(values: Tensor, generator: torch.Generator, size: float) -> Tensor:

@@ -22,16 +22,22 @@ _LEAST_ERROR = 2e-5  # rad
 
 
 class Fit:
-    """`limbs` numbers the joints, alike only for those that can move each other.
+    """`limbs` numbers the joints, alike only for those that can move each other. The `known` values stay.
 
     Attributes:
         variant: The best.
     """
 
     def __init__(
-        self, replay: Replay, start: Variant, limbs: Sequence[int], on_progress: Callable[[int, int], object]
+        self,
+        replay: Replay,
+        start: Variant,
+        known: np.ndarray,
+        limbs: Sequence[int],
+        on_progress: Callable[[int, int], object],
     ) -> None:
         self._replay, self._start, self._limbs = replay, start, np.array(limbs)
+        self._known = known
         self._sticks, done = False, itertools.count()
         self._on_step = lambda: on_progress(next(done), _SHARED_STEPS + sum(_OWN_STEPS))
         self._samples = sum(np.ptp(log.time[rows]) for log, rows in replay.stretches) / _CORRELATED_SECONDS
@@ -55,6 +61,7 @@ class Fit:
         """Standard deviations: of each value and of each joint's kd plus damping, as shares; and of the delay, in s."""
         weighted = self._slopes(self._x) * self._weight(self._x)
         covariance = np.linalg.inv(weighted.T @ weighted + np.eye(len(self._x)) / _SPREAD**2)
+        covariance *= np.outer(is_free := np.append(~self._known, True), is_free)
         deviations, values = np.sqrt(covariance.diagonal()), self.variant.values
         pairs = np.arange(values.size).reshape(values.shape)[1:3].T
         sums = [
@@ -63,7 +70,7 @@ class Fit:
         return deviations[:-1].reshape(values.shape), np.sqrt(sums), float(deviations[-1] * _DELAY_UNIT)
 
     def _variant(self, x: np.ndarray) -> Variant:
-        values = self._start.values * np.exp(x[:-1]).reshape(len(KINDS), -1)
+        values = self._start.values * np.exp(x[:-1].reshape(len(KINDS), -1) * ~self._known)
         return Variant(values, float(x[-1] * _DELAY_UNIT), self._sticks)
 
     def _errors(self, x: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from unilab.errors import ConfigError
 from unilab.robots import actuators, anatomy, arms, editing, records
 from unilab.robots.loading import read_robot
 from unilab.robots.motors import LINEAR, SHORTEST_STEP
+from unilab.robots.names import PerJoint, per_joint
 
 _HELD_OUT, _MAX_HELD_OUT = 0.2, 30.0  # the share in the middle of each log that is not fitted, and its most seconds
 _STRETCH_SECONDS = 3.0
@@ -51,6 +52,8 @@ def identify(
     log: str | os.PathLike[str],
     out: str | os.PathLike[str] = "fitted.xml",
     *,
+    kp: PerJoint | None = None,
+    kd: PerJoint | None = None,
     on_progress: Callable[[int, int], object] | None = None,
 ) -> Identified:
     """Fit gains, damping, dry friction, armature and a delay to logs, as `unilab identify` does.
@@ -59,6 +62,7 @@ def identify(
         robot: An MJCF or URDF file, or `menagerie:NAME`.
         log: A CSV file, or a folder of them, taken with the base fixed and upright, and touching nothing.
         out: The fitted model. A plot goes beside it.
+        kp, kd: The gains that the drives were sent, if you know them: one number, or numbers by regular expression.
         on_progress: It gets the steps of the fit that are done, and the most that there can be.
     """
     path, spec = output_path("out", os.fspath(out), ".xml"), read_robot(os.fspath(robot))
@@ -79,8 +83,15 @@ def identify(
     ]
     rollouts = len(KINDS) * max(map(limbs.count, limbs)) + 2
     fitted, held_out = _split(logs, int(_WORK * model.opt.timestep / _STRETCH_SECONDS / model.nv / rollouts))
+    start = _above_zero(before, model, joints)
+    known = np.full(start.values.shape, math.nan)
+    for row, (name, given) in enumerate({"kp": kp, "kd": kd}.items()):
+        known[row] = list(per_joint(given, dict.fromkeys(joints, math.nan), name).values())
+    if (known[0] <= 0).any() or (known < 0).any() or np.isinf(known).any():
+        raise ConfigError(f"kp={kp} must be above zero, and kd={kd} at least zero.")
+    start = start._replace(values=np.where(np.isnan(known), start.values, known))
     silence_mujoco()
-    fit = Fit(Replay(model, qpos, fitted), _above_zero(before, model, joints), limbs, on_progress or (lambda *_: None))
+    fit = Fit(Replay(model, qpos, fitted), start, ~np.isnan(known), limbs, on_progress or (lambda *_: None))
     deviations, of_sums, of_delay = fit.uncertainty()
     # MuJoCo delays by one step at least.
     steps = fit.variant.delay / model.opt.timestep

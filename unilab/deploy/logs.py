@@ -81,6 +81,7 @@ def _read(path: Path, ranges: Mapping[str, tuple[float, float]]) -> Log:
             _require_radians(f"{path}: {joint}.{kind}", values, ranges[joint])
         given = np.flatnonzero(~np.isnan(targets[:, index]))  # an empty target is the one before it
         targets[:, index] = targets[given[(given.searchsorted(np.arange(len(time)), "right") - 1).clip(0)], index]
+        _require_following(f"{path}: {joint}", targets[:, index], positions[:, index])
     return Log(path, joints, time - time[0], targets, positions)
 
 
@@ -99,10 +100,10 @@ def _columns(path: Path, header: list[str], known: Mapping[str, object]) -> tupl
 
 def _require_seconds(path: Path, time: np.ndarray, rows: list[int]) -> None:
     steps = np.diff(time, prepend=time[:1])
-    for row in np.flatnonzero(~(steps >= 0)):
-        raise ConfigError(
-            f"{path}, row {rows[row]}: the time is missing or goes back. Give each recording its own file."
-        )
+    for row in np.flatnonzero(np.isnan(time)):
+        raise ConfigError(f"{path}, row {rows[row]} has no time. Fix or remove that row.")
+    for row in np.flatnonzero(steps < 0):
+        raise ConfigError(f"{path}, row {rows[row]}: the time goes back. Give each recording its own file.")
     if len(time) > 1 and (period := (time[-1] - time[0]) / (len(time) - 1)) > _MAX_PERIOD:
         raise ConfigError(f"The rows of {path} are {period:.3g} apart. Give the time in seconds, at 4 Hz or more.")
     if len(time) < 2 or time[-1] - time[0] < _MIN_SECONDS:
@@ -116,3 +117,11 @@ def _require_radians(what: str, values: np.ndarray, limits: tuple[float, float])
     if (np.abs(values - (low + high) / 2) > high - low + 1).mean() > 0.02:
         span = f"{np.nanmin(values):.3g} to {np.nanmax(values):.3g}"
         raise ConfigError(f"{what} goes from {span}, and the joint from {low:.3g} to {high:.3g}. Give it in radians.")
+
+
+def _require_following(what: str, targets: np.ndarray, positions: np.ndarray) -> None:
+    """On the whole, a servo moves towards its target."""
+    targets, positions = targets[~np.isnan(positions)], positions[~np.isnan(positions)]
+    moves, errors = np.diff(positions), targets[1:] - (positions[1:] + positions[:-1]) / 2
+    if np.ptp(targets) and errors @ moves < -0.1 * np.linalg.norm(errors) * np.linalg.norm(moves):
+        raise ConfigError(f"{what} moves away from its target. Check the signs, and that the columns are not swapped.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 import mujoco
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,8 +24,11 @@ from unilab.learning.policy import Policy, load_parts
 from unilab.learning.runs.checkpoint import RunPath, open_checkpoint
 from unilab.learning.runs.trust import trusting
 from unilab.robots import anatomy
+from unilab.robots.actuators import torque_limits
+from unilab.robots.armature import MOST_DAMPING
+from unilab.robots.drives import drives
 
-_FINE_STEP = 0.005  # s
+_FINE_STEP, _MAX_REFINEMENT = 0.005, 10  # s, and parts of a step
 _PUSH_SECONDS = 4.0
 _USUAL_NOISE = 0.02  # of an observation's spread, for a task that has no noise of its own
 _MORE_FAILURES, _LOST_RETURN = 0.1, 0.25  # than in the nominal condition, at which a policy counts as broken
@@ -67,7 +71,9 @@ def robustness(
     env_cfg(cfg)  # before anything slow
     checkpoint = open_checkpoint(run)
     stored, given = checkpoint.config["task"], dict(task_options or {})
-    usual = fine_physics(checkpoint.config) | ({"push_speed": 0} if "push_speed" in stored else {})
+    usual = fine_physics(checkpoint.config, _calm_step(checkpoint.model())) | (
+        {"push_speed": 0} if "push_speed" in stored else {}
+    )
     is_timed = any(key in layer for key in ("sim_dt", "decimation") for layer in (given, cfg))
     options = {key: x for key, x in usual.items() if not (is_timed and key in ("sim_dt", "decimation"))} | given
 
@@ -96,13 +102,23 @@ def robustness(
     return Report(conditions=conditions, margins=margins.by_joint(), episodes=episodes, iteration=checkpoint.iteration)
 
 
-def fine_physics(config: Settings) -> Settings:
-    """For a run's legged task: the settings that give it all its colliders, and steps of 5 ms or less."""
-    if not config["task"].keys() >= {"collisions", "keep_solver"}:
-        return {}
+def fine_physics(config: Settings, longest: float = math.inf) -> Settings:
+    """The settings that give a run's task steps of at most that, and a legged one 5 ms and all its colliders."""
+    is_legged = config["task"].keys() >= {"collisions", "keep_solver"}
     sim_dt, decimation = config["env"]["sim_dt"], config["env"]["decimation"]
-    parts = math.ceil(sim_dt / _FINE_STEP - 1e-6)
-    return {"collisions": "all", "sim_dt": sim_dt / parts, "decimation": decimation * parts}
+    parts = min(math.ceil(sim_dt / min(longest, _FINE_STEP if is_legged else sim_dt) - 1e-6), _MAX_REFINEMENT)
+    steps = {"sim_dt": sim_dt / parts, "decimation": decimation * parts} if parts > 1 else {}
+    return steps | ({"collisions": "all"} if is_legged else {})
+
+
+def _calm_step(model: mujoco.MjModel) -> float:
+    """With a longer one, a servo that has saturated goes on swinging from limit to limit, which no real one does."""
+    steps = []
+    for joint, drive in drives(model).items():
+        kd = -model.actuator_biasprm[drive.actuator, 2] * drive.gear**2
+        if kd > 0 and np.isfinite(torque_limits(model, joint, drive.actuator, drive.gear)).any():
+            steps.append(MOST_DAMPING / (kd * model.dof_invweight0[model.jnt_dofadr[joint]]))
+    return float(min(steps, default=math.inf))
 
 
 def _is_broken(condition: Condition, nominal: Condition) -> bool:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, fx
 
 from unilab.common.tracebacks import users_line
-from unilab.cuda.rules import Violation
 from unilab.deploy.hardware import Hardware
 from unilab.deploy.kinematics import Kinematics
 from unilab.deploy.trace import Tensors, Trace
@@ -126,17 +125,14 @@ class TaskProgram:
         self._phase = phase
         try:
             return self._stepper.context.call(phase, method, *args)
-        except _HostReadError as error:
-            raise ConfigError(
-                f"The task's {phase}() cannot be exported{users_line(error)}: {error}. Use torch.where in place of a "
-                "branch on a value, as `unilab check` explains."
-            ) from None
+        except _UntraceableError as error:
+            raise ConfigError(f"The task's {phase}() cannot be exported{users_line(error)}: {error}.") from None
         finally:
             self._phase = ""
 
-    def _refuse(self, violation: Violation) -> None:
+    def _refuse(self, cause: str) -> None:
         if self._phase:
-            raise _HostReadError(violation.detail)
+            raise _UntraceableError(cause)
 
     def _note_write(self, written: Tensor) -> None:
         """A buffer that is drawn at random is the caller's to give. Whatever the task writes to it is dropped."""
@@ -148,5 +144,5 @@ class TaskProgram:
                 self.trace.bind(buffer, GIVEN + name)
 
 
-class _HostReadError(Exception):
+class _UntraceableError(Exception):
     pass

@@ -50,8 +50,11 @@ class Trace(CudaRules):
         on_write: It is told of each tensor that the code has changed.
     """
 
-    def __init__(self, on_host_read: Callable[[Violation], None]) -> None:
-        super().__init__(lambda x: on_host_read(x) if self._reads_a_variable(x) else None)
+    def __init__(self, refuse: Callable[[str], None]) -> None:
+        """`refuse` hears of what no pure function can do."""
+        advice = "Use torch.where in place of a branch on a value, as `unilab check` explains"
+        super().__init__(lambda x: refuse(f"{x.detail}. {advice}") if self._reads_a_variable(x) else None)
+        self._refuse = refuse
         self.on_write: Callable[[Tensor], None] = lambda tensor: None
         self._graph, self._constants = fx.Graph(), torch.nn.Module()
         self._tables: dict[int, tuple[Tensor, torch.UntypedStorage]] = {}  # the storage keeps its address taken
@@ -123,6 +126,8 @@ class Trace(CudaRules):
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         self.check_operator(func, args, kwargs)
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            self._refuse(f"it draws with {func.overloadpacket.__name__}(). Use sim.uniform, sim.normal or parts.noisy")
         targets = written_by(func, args, kwargs) if func._schema.is_mutable else []
         name, options = func.overloadpacket.__name__, {key: x for key, x in kwargs.items() if key != "out"}
         name = name.removesuffix("_") if targets else name

@@ -68,7 +68,7 @@ class UnitreePolicy(torch.nn.Module):
         self._observe = program.trace.function({term: program.terms[term] for term in controller.terms})
         self._memory = [x for x in controller.kept if x not in (_COUNT, _ACTIONS)]
         self._remember = program.trace.function({name: program.observed[name] for name in self._memory})
-        self._cycle, self._frames = self._clocks_cycle(steps[-1]), env.layout.history["policy"]
+        self._cycle, self._frames = self._clocks_cycle(steps[-1], env), env.layout.history["policy"]
         self._reach = self._frames + self._memory_span(steps)
         self.widths = dict(zip(_SOURCES.values(), (3, 3, 3, *[len(joints)] * 3), strict=True)) | {"gait_phase": 2}
         self.lengths = {y: self._reach if x in self._remember.inputs else self._frames for x, y in _SOURCES.items()}
@@ -166,22 +166,34 @@ class UnitreePolicy(torch.nn.Module):
         return self._usual | step.inputs | {_COMMAND: step.inputs.get("command", torch.zeros(1, 3))}
 
     @torch.no_grad()
-    def _clocks_cycle(self, step: Step) -> int:
-        """The steps after which every term that counts them repeats."""
+    def _clocks_cycle(self, step: Step, env: TorchEnv) -> int:
+        """The steps after which all that counts them repeats, for as long as an episode of training lasts."""
+        values = self._values(step) | {name: torch.zeros_like(self._usual[name]) for name in self._memory}
+        longest, rows = min(round((env.cfg.max_episode_seconds or 0) / env.dt), _MAX_CYCLE), list[Tensors]()
 
-        def terms(count: int) -> Tensors:
-            memory = {name: torch.zeros_like(self._usual[name]) for name in self._memory}
-            values = self._values(step) | memory | {"is_first": torch.tensor(False), _COUNT: torch.tensor([count])}
-            return self._observe(values)
+        def first_difference(cycle: int) -> tuple[int, str] | None:
+            for count in range(max(longest, cycle)):
+                while len(rows) <= cycle + count:
+                    now = values | {"is_first": torch.tensor(False), _COUNT: torch.tensor([len(rows)])}
+                    rows.append(self._observe(now) | self._remember(now))
+                rounding = 2e-5 + 2e-7 * (cycle + count)  # of a phase in float32
+                for name in (x for x, y in rows[cycle + count].items() if not y.allclose(rows[count][x], 0, rounding)):
+                    return count, name
+            return None
 
-        first, apart = [terms(count) for count in range(3)], list[str]()
+        latest = 0, ""
         for cycle in range(4, _MAX_CYCLE):
-            for count, expected in enumerate(first):
-                if apart := [x for x, y in terms(cycle + count).items() if not y.allclose(expected[x], 0, 2e-5)]:
-                    break
-            else:
+            if (difference := first_difference(cycle)) is None:
                 return cycle
-        raise _inexpressible(apart[0], f"it does not repeat within {_MAX_CYCLE} steps")
+            latest = max(latest, difference)
+        raise _inexpressible(self._term_of(latest[1]), f"it does not repeat within {_MAX_CYCLE} steps")
+
+    def _term_of(self, name: str) -> str:
+        """The first that depends on a buffer, or else that name itself."""
+        program = self._controller.program
+        return next(
+            (x for x in self._controller.terms if name in program.trace.function({x: program.terms[x]}).inputs), name
+        )
 
     @torch.no_grad()
     def _memory_span(self, steps: Sequence[Step]) -> int:
@@ -193,10 +205,12 @@ class UnitreePolicy(torch.nn.Module):
             true.append(self._remember(inputs[index]))
         for start in range(0, len(steps) - _MAX_MEMORY, 10) if self._memory else ():
             memory = {name: torch.zeros_like(self._usual[name]) for name in self._memory}
-            for count in range(1, _MAX_MEMORY + 1):  # if that is too few, the check names the term
+            for count in range(1, _MAX_MEMORY + 1):
                 memory = self._remember(inputs[start + count - 1] | memory)
-                if all(x.allclose(true[start + count][name], 0, 2e-6) for name, x in memory.items()):
+                if not (apart := [x for x, y in memory.items() if not y.allclose(true[start + count][x], 0, 2e-6)]):
                     break
+            else:
+                raise _inexpressible(self._term_of(apart[0]), f"it remembers for over {_MAX_MEMORY} steps")
             span = max(span, count)
         return span
 
@@ -216,7 +230,8 @@ def require_expressible(controller: Controller) -> None:
 
 def _plain_actions(env: TorchEnv, controller: Controller) -> Mapping[str, Any]:
     actions, drives = describe_actions(env), controller.hardware.describe()
-    if not (actions["action_scale"] and actions["held"]) or set(drives["target_kinds"]) != {"position"}:
+    is_timeless = controller.program.trace.function({"ctrl": controller.program.ctrl}).inputs == ["action"]
+    if not (is_timeless and actions["action_scale"] and actions["held"]) or set(drives["target_kinds"]) != {"position"}:
         raise ConfigError(
             "format=unitree needs targets that are a fixed scale and offset of the action. Use format=controller."
         )

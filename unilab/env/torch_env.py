@@ -93,7 +93,11 @@ class TorchEnv:
         field does: a mass does not scale an inertia, nor a servo's gain its bias.
         """
         self._require_open()
-        self._stepper.randomizer.set_values(name, self.sim.tensor(values))
+        try:
+            numbers = self.sim.tensor(values)
+        except (TypeError, ValueError):
+            raise ConfigError(f"set_param({name!r}) takes numbers, not {values!r:.60}.") from None
+        self._stepper.randomizer.set_values(name, numbers)
         self.backend.refresh()
 
     def check(self) -> None:

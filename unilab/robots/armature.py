@@ -20,7 +20,7 @@ Inertia = Annotated[float, Field(ge=0, le=1e6)]
 
 STABLE_STEP = 0.005
 """In s: the longest step for which an inferred armature is enough."""
-_MOST_DAMPING = 1.5  # as damping * step / inertia. It shakes from 2
+MOST_DAMPING = 1.5  # as damping * step / inertia. It shakes from 2
 _LEG_LAG = 0.013  # s: the least inertia over kd, at which a foot rests on hard ground at steps of 10 ms
 
 
@@ -39,14 +39,14 @@ class Armatures:
 
     def allow_speed_limits(self, lines: Mapping[str, SpeedLine]) -> None:
         """Near its top speed, a motor acts as a damper."""
-        self._raise_to({joint: line.stall / line.speed * STABLE_STEP / _MOST_DAMPING for joint, line in lines.items()})
+        self._raise_to({joint: line.stall / line.speed * STABLE_STEP / MOST_DAMPING for joint, line in lines.items()})
 
     def allow_gains(self, gains: Mapping[str, tuple[float, float]], torques: Mapping[str, float]) -> None:
         """Each is (kp, kd). A servo with no limit in `torques` never saturates, so its damping only calms it."""
         inertias = {}
         for joint, (kp, kd) in gains.items():
             spring, damper = kp * STABLE_STEP**2, kd * STABLE_STEP
-            inertias[joint] = spring - damper if math.isinf(torques[joint]) else max(spring, damper / _MOST_DAMPING)
+            inertias[joint] = spring - damper if math.isinf(torques[joint]) else max(spring, damper / MOST_DAMPING)
         self._raise_to(inertias)
 
     def allow_ground(self, gains: Mapping[str, tuple[float, float]]) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import mujoco
 
 from unilab.errors import ConfigError, one_line, suggest
-from unilab.robots import anatomy, editing
+from unilab.robots import anatomy, editing, records
 from unilab.robots.urdf.reading import parse_urdf, urdf_spec
 
 _PACKED = (".mjz", ".zip")
@@ -26,8 +26,11 @@ def read_robot(source: str, floating: bool = False) -> mujoco.MjSpec:
     """As `load_robot`, but a URDF has all its links, motors and mimic joints, and if `floating`, a free joint."""
     path = _find(source)
     if (root := None if path.suffix in _PACKED else parse_urdf(path)) is None:
-        return _with_hollow_decorations(_read_mjcf(path, source))
-    spec = urdf_spec(root, path, complete=True)
+        spec = _with_hollow_decorations(_read_mjcf(path, source))
+        if not records.fitted_joints(spec):  # which may have been a URDF
+            return spec
+    else:
+        spec = urdf_spec(root, path, complete=True)
     model = editing.compile_with_names(spec)
     for base in anatomy.driven_roots(model) if floating else ():
         if not model.body_jntnum[base]:

@@ -19,9 +19,11 @@ def require_settable(name: str, model: mujoco.MjModel) -> None:
 
 def require_possible(name: str, rows: np.ndarray, model: mujoco.MjModel) -> None:
     """`rows` is (num_envs, size)."""
-    if (bad := ~np.isfinite(rows) | (rows < 0) & name.endswith(_NEVER_NEGATIVE)).any():
+    own = np.ravel(model_field(model, name))[: rows.shape[1]]
+    is_lost = (rows == 0) & (own > 0) & name.endswith(("mass", "inertia"))
+    if (bad := ~np.isfinite(rows) | is_lost | (rows < 0) & name.endswith(_NEVER_NEGATIVE)).any():
         raise ConfigError(f"{name} cannot be {rows[bad][0]:g}. Give a physical value.")
-    changed = ~np.isclose(rows, np.ravel(model_field(model, name))[: rows.shape[1]]).all(axis=0)
+    changed = ~np.isclose(rows, own).all(axis=0)
     way_out = f"Make the env with a `Randomize` of {name} that covers those values, and when='startup'"
     if name == "actuator_delay" and (rows > model.actuator_history[:, 0] * model.opt.timestep + 1e-6)[:, changed].any():
         raise ConfigError(f"The model keeps too few past controls for a delay of {rows.max():g} s. {way_out}.")

@@ -40,7 +40,7 @@ def default_randomization(
     return [
         *_contacts(soles),
         *_drives(spec),
-        *_latency(model, motors),
+        *_latency(spec, motors),
         *_joints(spec, model, feet, model.body_subtreemass[base] * 9.81 * height),
         *_masses(model, base, feet, height),
     ]
@@ -79,14 +79,15 @@ def _drives(spec: mujoco.MjSpec) -> list[Randomize]:
     return entries + worn
 
 
-def _latency(model: mujoco.MjModel, motors: Motors | None) -> list[Randomize]:
-    if motors is None or motors.delay is None:
-        is_known = is_late = bool(model.actuator_delay.any())
-    else:
-        is_known, is_late = True, math.isfinite(shortest_delay(motors))
-    if not is_known:
-        return [Randomize(field="actuator_delay", op="set", range=LATENCY, shared=True)]
-    return [Randomize(field="actuator_delay", range=KNOWN_LATENCY, shared=True)] if is_late else []
+def _latency(spec: mujoco.MjSpec, motors: Motors | None) -> list[Randomize]:
+    entry: dict[str, Any] = {"field": "actuator_delay", "shared": True}
+    if motors is not None and motors.delay is not None:
+        return [Randomize(**entry, range=KNOWN_LATENCY)] if math.isfinite(shortest_delay(motors)) else []
+    unknown = [x.name for x in spec.actuators if not x.delay]
+    if len(unknown) == len(spec.actuators):
+        return [Randomize(**entry, op="set", range=LATENCY)]
+    rest = [Randomize(**entry, op="set", range=LATENCY, names=_any_of(unknown))] if unknown else []
+    return [Randomize(**entry, range=KNOWN_LATENCY), *rest]
 
 
 def _joints(spec: mujoco.MjSpec, model: mujoco.MjModel, feet: list[int], usual_torque: float) -> list[Randomize]:
