@@ -27,9 +27,10 @@ def sensitivities(*settings):
     return slopes.view(-1, 2, 2, 2).square().mean(dim=(0, 3)).sqrt()
 
 
-def test_the_action_comes_to_ignore_every_frame_of_just_the_noisy_term():
+def test_the_action_comes_to_ignore_every_frame_of_the_noisy_term():
     ratios = sensitivities("denoised_terms=[noisy]", "denoising_coef=100") / sensitivities()
-    assert ratios[:, 1].max() < 0.4 and ratios[:, 0].min() > 0.6, ratios
+    exact, noisy = ratios.T  # nothing rewards the use of either, so their shared output layer shrinks too
+    assert noisy.max() < 0.15 and (noisy < exact / 2).all(), ratios
 
 
 @pytest.mark.parametrize(
