@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import unilab
+from legged_support import QUADRUPED
 from support import build, cli, constant, menagerie, tiny_run
+from unilab.deploy.margins import Margins
 from unilab.deploy.stresses import changed_fields
 from unilab.tasks.cartpole import Cartpole
 
@@ -101,6 +103,21 @@ def test_margins_hold_no_chatter_of_a_saturated_servo():
         unilab.robustness(run, 1, x, max_episode_seconds=0.3)["margins"]["joint7"] for x in ({}, {"sim_dt": 2e-4})
     )
     assert usual["rms_torque"] == pytest.approx(fine["rms_torque"], abs=0.5)
+
+
+@pytest.mark.slow
+def test_a_walker_meets_its_models_own_friction_cone(monkeypatch):
+    spec, options = mujoco.MjSpec.from_string(QUADRUPED), []
+    spec.option.cone, spec.option.impratio, spec.option.integrator = 1, 50, 0
+    Path("robot.xml").write_text(spec.to_xml())
+    run = tiny_run("velocity", {"robot": "robot.xml"}, iterations=0)
+    monkeypatch.setattr(Margins, "by_joint", lambda self: options.append(self._model.opt))
+    unilab.robustness(run, 1, max_episode_seconds=0.02, backend="cpu")
+    assert (options[0].cone, options[0].impratio, options[0].integrator) == (
+        1,
+        50,
+        mujoco.mjtIntegrator.mjINT_IMPLICITFAST,
+    )
 
 
 def test_a_fixed_arm_carries_its_payload_at_its_tip():

@@ -74,6 +74,8 @@ def robustness(
     usual = fine_physics(checkpoint.config, _calm_step(checkpoint.model())) | (
         {"push_speed": 0} if "push_speed" in stored else {}
     )
+    if stored.get("keep_solver") is False:  # the fast friction cone lets a foot slip where the model's own trips it
+        usual["keep_solver"] = "contacts"
     is_timed = any(key in layer for key in ("sim_dt", "decimation") for layer in (given, cfg))
     options = {key: x for key, x in usual.items() if not (is_timed and key in ("sim_dt", "decimation"))} | given
 

@@ -82,7 +82,7 @@ def set_colliders(
             spec.delete(pair)
 
 
-def set_solver(spec: mujoco.MjSpec, stiff: bool) -> list[str]:
+def set_solver(spec: mujoco.MjSpec, stiff: bool, only_integrator: bool = False) -> list[str]:
     """Apply fast settings, and say which of the model's they replace."""
     integrators = mujoco.mjtIntegrator
     settings = {
@@ -97,7 +97,7 @@ def set_solver(spec: mujoco.MjSpec, stiff: bool) -> list[str]:
         "noslip_iterations": 0,
     }
     changes = []
-    for name, value in settings.items():
+    for name, value in [("integrator", settings["integrator"])] if only_integrator else settings.items():
         if (old := type(value)(getattr(spec.option, name))) != value:
             changes.append(f"{name} {_label(old)} -> {_label(value)}")
             setattr(spec.option, name, value)

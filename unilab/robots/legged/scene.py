@@ -232,7 +232,8 @@ class _Draft(RobotBuilder):
 
     def _set_time_step(self) -> mujoco.MjModel:
         spec, model, given, period = self.spec, self.model, self._given, physics.CONTROL_PERIOD
-        changes = [] if given.keep_solver else physics.set_solver(spec, bool(model.neq or model.jnt_stiffness.any()))
+        is_stiff = bool(model.neq or model.jnt_stiffness.any())
+        changes = [] if given.keep_solver is True else physics.set_solver(spec, is_stiff, bool(given.keep_solver))
         on_flat_ground, sim_dt, decimation = physics.on_flat_ground(spec), given.sim_dt, given.decimation
         if sim_dt is None:
             shake = _SHAKE * np.array([self.found["action_scale"].get(x.target, 0) for x in spec.actuators])

@@ -43,8 +43,8 @@ class LeggedSettings(Task):
     """Keep the model's own sensors, each of which costs time in every substep."""
     collisions: Inferred[Literal["feet", "all"]] = None
     """Which of the robot's colliders stay on: by default "all" for a biped, whose legs could cross, and else "feet"."""
-    keep_solver: bool = False
-    """Keep the model's integrator, solver and friction cone, in place of faster ones."""
+    keep_solver: bool | Literal["contacts"] = False
+    """Keep the model's integrator, solver and friction cone, in place of faster ones. "contacts" keeps the last two."""
 
     sim_dt: Inferred[Positive] = None
     decimation: Inferred[Substeps] = None
