@@ -15,7 +15,7 @@ from rich.console import Console
 import unilab
 from unilab.cli.arguments import command_settings
 from unilab.cli.reports import table
-from unilab.common.files import output_path
+from unilab.common.files import in_run, output_path
 from unilab.config.env import Count
 from unilab.errors import ConfigError
 
@@ -54,7 +54,7 @@ def robustness(args: argparse.Namespace) -> dict[str, Any]:
     from unilab.deploy.stresses import STRESSES
 
     if not picture and run.exists():
-        picture = output_path("out", str((run if run.is_dir() else run.parent) / "robustness.png"), ".png")
+        picture = output_path("out", str(in_run(run, "robustness.png")), ".png")
     with _progress("conditions") as show:
         report = unilab.robustness(
             run, cfg.episodes, cfg.task, task=task, trust_code=cfg.trust_code, on_progress=show, **cfg.env

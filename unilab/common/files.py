@@ -58,6 +58,12 @@ def output_path(setting: str, value: str, suffix: str) -> Path:
     return path
 
 
+def in_run(run: str | os.PathLike[str], name: str) -> Path:
+    """In a run's folder, or beside a checkpoint."""
+    path = Path(run).expanduser()
+    return (path if path.is_dir() else path.parent) / name
+
+
 def require_version(path: Path, contents: Any, supported: int) -> None:
     version = contents.get("version") if isinstance(contents, dict) else None
     if not isinstance(version, int):

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import torch
 import yaml
 
-from unilab.common.files import output_path, refusing_long_paths, write_file
+from unilab.common.files import in_run, output_path, refusing_long_paths, write_file
 from unilab.deploy import onnx_files, unitree
 from unilab.deploy.policy_file import write_policy
 from unilab.deploy.policy_metadata import shared_settings
@@ -58,8 +58,7 @@ def write_export(
     """Returns the path and the metadata."""
     if format not in get_args(Format):
         raise ConfigError(f"There is no format={format}. {suggest(format, get_args(Format))}")
-    checkpoint, folder = open_checkpoint(run), Path(run).expanduser()
-    usual = (folder if folder.is_dir() else folder.parent) / format
+    checkpoint, usual = open_checkpoint(run), in_run(run, format)
     if format == "unitree":
         path = _output_folder(Path(out or usual).expanduser())
     else:

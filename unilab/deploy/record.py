@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unilab.common.files import output_path, refusing_long_paths, write_file
+from unilab.common.files import in_run, output_path, refusing_long_paths, write_file
 from unilab.common.memory import require_memory
 from unilab.deploy.hardware import Hardware
 from unilab.deploy.policy_metadata import input_name, policy_metadata
@@ -48,8 +48,7 @@ def record(
         raise ConfigError(f"steps={steps!r} must be a whole number above zero.")
     path = output_path("out", os.fspath(out), ".npz") if out else None
     env, policy = load(run, task_options, task=task, trust_code=trust_code, **{"num_envs": 16} | cfg)
-    folder = Path(run).expanduser()
-    path = path or output_path("out", str((folder if folder.is_dir() else folder.parent) / "rollouts.npz"), ".npz")
+    path = path or output_path("out", str(in_run(run, "rollouts.npz")), ".npz")
     with env:
         hardware = Hardware(env.sim.model) if drives(env.sim.model) else None
         arrays = _rollouts(env, policy, hardware, steps or stepper_of(env).segments.max_steps)

@@ -7,6 +7,8 @@ from mujoco.batch import MODEL_FIELDS
 from unilab.common.mjmodel import model_field
 from unilab.errors import ConfigError, suggest
 
+SHORTCUT_FIELDS = ("body_ipos", "body_iquat", "body_pos", "body_quat", "jnt_pos", "jnt_axis")
+"""MuJoCo's shortcut for a simple body rests on these."""
 _NEVER_NEGATIVE = ("mass", "inertia", "damping", "armature", "friction", "frictionloss", "delay")
 
 
@@ -27,7 +29,7 @@ def require_possible(name: str, rows: np.ndarray, model: mujoco.MjModel) -> None
     way_out = f"Make the env with a `Randomize` of {name} that covers those values, and when='startup'"
     if name == "actuator_delay" and (rows > model.actuator_history[:, 0] * model.opt.timestep + 1e-6)[:, changed].any():
         raise ConfigError(f"The model keeps too few past controls for a delay of {rows.max():g} s. {way_out}.")
-    if name in ("body_ipos", "body_iquat", "body_pos", "body_quat", "jnt_pos", "jnt_axis"):
+    if name in SHORTCUT_FIELDS:
         bodies = model.jnt_bodyid if name.startswith("jnt") else np.arange(model.nbody)
         moved = bodies[changed.reshape(len(bodies), -1).any(axis=1)]
         if (model.body_simple[moved] & (model.body_dofnum[moved] > 0)).any():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unilab.common.mjmodel import model_field
 from unilab.config.env import EnvCfg, Randomize
-from unilab.env.randomization.given_values import require_possible, require_settable
+from unilab.env.randomization.given_values import SHORTCUT_FIELDS, require_possible, require_settable
 from unilab.env.randomization.terms import Term, resolve
 from unilab.env.sim import Sim
 from unilab.env.step.context import StepContext
@@ -30,7 +30,7 @@ _MIN_VARIANTS = 4  # per env, when start-up values make each env's pool its own
 def prepare_spec(spec: mujoco.MjSpec, settings: Iterable[Randomize]) -> None:
     """MuJoCo compiles a shortcut for bodies whose inertia is centred and aligned, which moving it would break."""
     for setting in settings:
-        if setting.field in ("body_ipos", "body_iquat", "body_pos", "body_quat", "jnt_pos", "jnt_axis"):
+        if setting.field in SHORTCUT_FIELDS:
             for body in spec.bodies[1:]:
                 if setting.field.startswith("jnt") or re.fullmatch(setting.names, body.name):
                     body.simple = False
