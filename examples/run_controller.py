@@ -3,6 +3,7 @@
 unilab train task=go1 run_dir=runs/go1 && unilab export runs/go1 format=controller
 python examples/run_controller.py runs/go1/controller.onnx [scene.xml] --set command 0.5 0 0
 
+A policy that was trained on a library of motions takes one with --motion, from `unilab export RUN format=reference`.
 For a real robot, replace `SimulatedRobot` with a class that has its `read` and `write`.
 """
 
@@ -86,7 +87,7 @@ def up(quat):
     return np.array([2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)])
 
 
-def run(robot, controller, meta, given, seconds):
+def run(robot, controller, meta, given, seconds, motion=()):
     """Returns why it stopped early, if it did. However it ends, the drives are left damping."""
     kp, kd, pose, period = (np.array(meta[key]) for key in ("kp", "kd", "default_pose", "control_period"))
     state, ramp = np.zeros(controller.get_inputs()[-1].shape, np.float32), round(RAMP_SECONDS / period)
@@ -100,7 +101,8 @@ def run(robot, controller, meta, given, seconds):
             if step < ramp:
                 targets = first + (pose - first) * (1 - np.cos(np.pi * (step + 1) / ramp)) / 2
             else:
-                inputs = {name: np.float32(x)[None] for name, x in (given | readings).items()}
+                row = {"reference": motion[step - ramp]} if len(motion) else {}
+                inputs = {name: np.float32(x)[None] for name, x in (given | row | readings).items()}
                 (targets,), state = controller.run(["targets", "next_state"], inputs | {"state": state})
             if not np.isfinite(targets).all():
                 return "a target was not finite"
@@ -110,12 +112,21 @@ def run(robot, controller, meta, given, seconds):
         robot.write(pose, 0 * kp, kd)
 
 
+def first_pose(row, meta):
+    """A row starts with the base's quaternion, and the positions of the joints that the policy drives."""
+    if len(row) != len(meta["start"]["reference"]):
+        raise ValueError("the motion was exported from another run")
+    angles = dict(zip(meta["task_settings"]["joints"], row[4:].tolist(), strict=False))
+    return [angles.get(name, x) for name, x in zip(meta["joints"], meta["default_pose"], strict=True)], row[:4]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("controller", type=Path)
     parser.add_argument("scene", type=Path, nargs="?", help="by default the model.mjz beside the controller")
     parser.add_argument("--set", nargs="+", action="append", default=[], metavar=("INPUT", "VALUE"))
-    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--motion", nargs="+", metavar=("FILE.npz", "CLIP"), help="by default its first clip")
+    parser.add_argument("--seconds", type=float, help="by default 10, or to the end of --motion")
     args = parser.parse_args()
     scene = args.scene or args.controller.with_name("model.mjz")
     try:
@@ -128,13 +139,21 @@ def main():
             if len(given.get(name, ())) != len(values) or not values:
                 parser.error(f"the inputs and their sizes are { {key: len(x) for key, x in given.items()} }")
             given[name] = np.array(values, float)
+        if ("reference" in given) != bool(args.motion):
+            parser.error("--motion is for a controller with the input `reference`, which needs it")
+        motion, seconds = (), args.seconds or 10
+        if args.motion:
+            clips = np.load(args.motion[0])
+            motion = clips[[*args.motion, *clips.files][1]]
+            seconds = min(args.seconds or np.inf, len(motion) * meta["control_period"])
+            meta["default_pose"], meta["start"]["quat"] = first_pose(motion[0], meta)
         robot = SimulatedRobot(scene, meta)
     except Exception as error:  # onnxruntime's have no common class
         parser.error(f"cannot run {args.controller} in {scene}: {error}")
-    cause = run(robot, controller, meta, given, args.seconds)
+    cause = run(robot, controller, meta, given, seconds, motion)
     if meta["base"]:
         print(f"The base has moved by {(robot.pose - robot.standing)[:2].round(2).tolist()} m.")
-    sys.exit(f"Went to damping, since {cause}." if cause else print(f"Ran for {args.seconds:g} s."))
+    sys.exit(f"Went to damping, since {cause}." if cause else print(f"Ran for {seconds:g} s."))
 
 
 if __name__ == "__main__":

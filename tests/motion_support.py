@@ -10,6 +10,7 @@ import pytest
 import unilab
 from legged_support import CALM, QUADRUPED
 from support import menagerie
+from unilab.motions.stored import StoredMotions
 
 MODEL = mujoco.MjModel.from_xml_string(QUADRUPED)
 JOINTS = [MODEL.joint(index).name for index in range(1, 13)]
@@ -61,3 +62,17 @@ def real_clip(name):
     if not os.getenv("MOTION_ROOT"):
         pytest.skip("needs MOTION_ROOT, a folder with clips from G1 Moves")
     return str(Path(os.environ["MOTION_ROOT"], name))
+
+
+def stored_frames(model):
+    (motion,) = StoredMotions.of(model).read(model).values()
+    return motion.frames.astype(float)
+
+
+def save_library(folder="clips"):
+    """Three clips, each with its own length, heading, format and frame rate."""
+    Path(folder, "more").mkdir(parents=True, exist_ok=True)
+    Path(folder, "long.csv").write_text(csv_text(rows_of(CLIP)))
+    np.savez(Path(folder, "more/other.npz"), **npz_arrays(qpos_at(np.arange(46) / 30, -2), 30))
+    np.save(Path(folder, "short.npy"), qpos_at(np.arange(61) / 60, 1))
+    return {"motion": folder, "motion_fps": 60}

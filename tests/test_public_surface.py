@@ -36,6 +36,7 @@ MODULES = (
     "unilab",
     "unilab.gymnasium",
     "unilab.pettingzoo",
+    "unilab.motions",
     "unilab.rsl_rl",
     "unilab.testing",
     "unilab.tasks.parts",

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unilab import gymnasium, robots, rsl_rl, testing
+    from unilab import gymnasium, motions, robots, rsl_rl, testing
     from unilab.backends.base import Backend, Capabilities
     from unilab.backends.registry import register_backend
     from unilab.config.env import EnvCfg, Randomize, env_backend_kwargs
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from unilab.deploy.robustness import robustness
     from unilab.env.layout import Layout
     from unilab.env.markers import Arrow, Ghost, Sphere
+    from unilab.env.playlist import Playlist
     from unilab.env.sim import Actuator, Camera, Frame, Joint, Sim
     from unilab.env.symmetry import Mirror, Symmetry
     from unilab.env.task import Task
@@ -46,6 +47,7 @@ __all__ = [
     "Learner",
     "Mirror",
     "NonFiniteError",
+    "Playlist",
     "Policy",
     "Progress",
     "Randomize",
@@ -65,6 +67,7 @@ __all__ = [
     "identify",
     "load",
     "make",
+    "motions",
     "record",
     "register_backend",
     "register_task",
@@ -82,6 +85,7 @@ _EXPORTS = {
     "config.env": ("EnvCfg", "Randomize", "env_backend_kwargs"),
     "env.markers": ("Arrow", "Ghost", "Sphere"),
     "env.layout": ("Layout",),
+    "env.playlist": ("Playlist",),
     "env.sim": ("Actuator", "Camera", "Frame", "Joint", "Sim"),
     "env.symmetry": ("Mirror", "Symmetry"),
     "env.task": ("Task",),
@@ -101,7 +105,8 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("gymnasium", "pettingzoo", "robots", "rsl_rl", "testing"):  # pettingzoo is an extra, so not in __all__
+    # pettingzoo is an extra, so not in __all__.
+    if name in ("gymnasium", "motions", "pettingzoo", "robots", "rsl_rl", "testing"):
         return import_module(f"unilab.{name}")
     for module, names in _EXPORTS.items():
         if name in names:

@@ -11,6 +11,7 @@ import torch
 import yaml
 
 import unilab
+from motion_support import clip_options, qpos_at, save_library
 from support import ROOT, cli, cli_error, menagerie, require_gl, tiny_run
 from unilab.deploy.kinematics import Kinematics
 from unilab.robots import Actions, EndEffectorAction, rotations
@@ -73,7 +74,7 @@ def assert_gives_the_envs_targets(run, inputs, options=None, change=lambda x: x,
     assert all(x.shape[0] == 1 and x.type == "tensor(float)" for x in (*session.get_inputs(), *session.get_outputs()))
     state, seen = np.zeros(session.get_inputs()[-1].shape, np.float32), []
     for given, expected in episode(run, options, **how):
-        feed = {name: np.float32(change(given)[name])[None] for name in inputs}
+        feed = {name: np.float32(x)[None] for name, x in change(given).items() if name in inputs}
         targets, state = session.run(["targets", "next_state"], feed | {"state": state})
         np.testing.assert_allclose(targets[0], expected, atol=2e-4)
         seen.append(expected)
@@ -138,6 +139,21 @@ def test_a_motion_is_performed_from_any_heading():
         return given | {"quat": quat}
 
     assert_gives_the_envs_targets(lively_run("tracking"), READINGS, {"noise": 0}, turned)
+
+
+@slow
+def test_a_general_tracker_performs_a_new_motion_from_its_rows_and_from_any_heading(capsys):
+    run, new = lively_run("tracking", save_library()), clip_options(qpos_at(np.arange(90) / 50, 2.5), "file.npy")
+    exported = cli(capsys, "export", run.dir, "format=reference", "task.motion=file.npy", "out=rows.npz")
+    rows = iter(np.load(exported["path"])["file"])
+
+    def turned(given):
+        mujoco.mju_mulQuat(quat := np.zeros(4), np.array([np.cos(1), 0, 0, np.sin(1)]), given["quat"])
+        return given | {"quat": quat, "reference": next(rows)}
+
+    assert_gives_the_envs_targets(run, [*READINGS, "reference"], new | {"noise": 0}, turned)
+    assert unilab.export(run).stat().st_size < 100_000  # with no tables
+    assert "has none" in cli_error(capsys, "export", tiny_run(iterations=0).dir, "format=reference")
 
 
 @slow

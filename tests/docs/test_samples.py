@@ -78,6 +78,8 @@ def bring_real_robots(text):
     if "dance.csv" in text:
         g1 = mujoco.MjSpec.from_file(str(folders["unitree_g1"] / "g1.xml"))
         save("dance.csv", csv_text(rows_of(np.tile(g1.keys[0].qpos, (30, 1)))))
+        for name in ("a", "b"):
+            save(f"clips/{name}.csv", Path("dance.csv").read_text())
 
 
 def shrunk(words):

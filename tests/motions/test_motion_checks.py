@@ -7,7 +7,7 @@ import pytest
 
 import unilab
 from legged_support import QUADRUPED
-from motion_support import CLIP, MODEL, clip_options, qpos_at, real_clip, rows_of, tracking
+from motion_support import CLIP, MODEL, clip_options, qpos_at, real_clip, rows_of, stored_frames, tracking
 from unilab.motions.motion import Motion
 from unilab.motions.skeleton import Skeleton
 
@@ -53,7 +53,7 @@ def test_a_motion_that_cannot_be_this_robots_is_refused(qpos, expected):
 
 def test_a_motion_may_graze_a_limit():
     env = tracking(clip_options(with_value(CLIP, slice(40, 50), 9, KNEE.range[0] - 0.1)))
-    assert Motion.stored_in(env.sim.model).frames[:, 9].min() == pytest.approx(KNEE.range[0] - 0.1)
+    assert stored_frames(env.sim.model)[:, 9].min() == pytest.approx(KNEE.range[0] - 0.1)
 
 
 def test_a_motion_may_be_recorded_on_the_scenes_own_ground():
@@ -64,11 +64,11 @@ def test_a_motion_may_be_recorded_on_the_scenes_own_ground():
 
 
 def test_an_upright_robot_whose_feet_slide_in_the_wrong_order_is_refused():
-    walk = Motion.stored_in(tracking({}).sim.model).frames
+    walk = stored_frames(tracking({}).sim.model)
     options = clip_options(rows_of(walk)) | {"motion_fps": 50}
     with pytest.raises(unilab.ConfigError, match=r"feet slide .* set task\.motion_quat_order=xyzw"):
         tracking(options)
-    frames = Motion.stored_in(tracking(options | {"motion_quat_order": "xyzw"}).sim.model).frames
+    frames = stored_frames(tracking(options | {"motion_quat_order": "xyzw"}).sim.model)
     np.testing.assert_allclose(frames, walk, atol=1e-3)
 
 

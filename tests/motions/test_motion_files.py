@@ -19,6 +19,7 @@ from motion_support import (
     qpos_at,
     real_clip,
     rows_of,
+    stored_frames,
     tracking,
 )
 from unilab.motions.files import read_recording
@@ -276,13 +277,6 @@ def test_a_given_order_that_the_bodies_confirm_is_accepted():
     assert_is_the_clip(read("clip.npz", order="xyzw"))
 
 
-def test_a_folder_is_called_a_folder():
-    Path("clips").mkdir()
-    Path("clips/walk.csv").write_text(TEXT)
-    with pytest.raises(unilab.ConfigError, match=r"clips is a folder.*such as .*clips/walk\.csv"):
-        tracking({"motion": "clips"})
-
-
 def test_a_frame_rate_is_never_guessed():
     assert "does not state its frame rate" in refusal(TEXT, fps=None)
     assert "task.motion_fps" in refusal({"qpos": CLIP}, "clip.npz", fps=None)
@@ -312,7 +306,7 @@ def test_a_real_clip_is_the_same_as_csv_as_npz_and_in_isaacs_order():
     np.savez("isaac.npz", **arrays | {"joint_pos": arrays["joint_pos"][:, isaac]})
     for path in (real_clip("B_HandsUp.npz"), "isaac.npz"):
         frames = Motion.read(Path(path), None, None, robot, 0.02).frames
-        np.testing.assert_allclose(frames, Motion.stored_in(model).frames[: len(frames)], atol=1e-4)
+        np.testing.assert_allclose(frames, stored_frames(model)[: len(frames)], atol=1e-4)
     limbs = ("hip_roll", "knee", "ankle_roll", "shoulder_roll", "elbow", "wrist_yaw")
     expected = {"pelvis", "torso_link", *(f"{side}_{part}_link" for side in ("left", "right") for part in limbs)}
     assert set(env.task.bodies) == expected

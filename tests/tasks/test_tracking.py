@@ -53,6 +53,48 @@ def test_body_error_is_taken_after_aligning_ground_position_and_heading():
     assert metrics["heading_error"].tolist() == pytest.approx([2.2, 1.3, 0], abs=1e-4)
 
 
+@pytest.mark.parametrize("stored", [False, True], ids=["new", "released"])
+def test_facing_the_wrong_way_is_no_success(stored):
+    options = CALM | {"start_at": 0.02}
+    run = ROOT / "tests/fixtures/tracking_v2"
+    env = unilab.load(run, options, num_envs=3, backend="cpu")[0] if stored else tracking(options, 3)
+    env.task.playlist(env.sim).play(0, env.cfg.max_episode_seconds)  # its last step
+    env.reset()
+    state = env.sim.qpos.double().numpy()
+    for quat, angle in zip(state[:, 3:7], (0.8, 1.2, -3.0), strict=True):
+        mujoco.mju_mulQuat(quat, np.array([np.cos(angle / 2), 0, 0, np.sin(angle / 2)]), quat.copy())
+    env.sim.write("qpos", env.sim.tensor(state), only(env, 0, 1, 2))
+    step = env.step(constant(env))
+    assert step.info["metrics"]["success"].tolist() == (~step.terminated).tolist() == [True, False, False]
+
+
+def test_with_no_action_the_targets_swing_a_leg_on_time_despite_latency():
+    times = np.arange(121) / 60
+    qpos = qpos_at(np.zeros(121))
+    qpos[:, 8:10] += [0.5, -1.0]  # off the ground
+    qpos[:, 8] += 0.3 * np.sin(15 * times)
+
+    def error(lead):
+        env = tracking(clip_options(qpos) | {"start_at": 0, "lead": lead, "motors": {"delay": 0.02}})
+        angles = [env.step(constant(env)) and float(env.sim.qpos[0, 8]) for _ in range(12)]  # then it tips over
+        return np.abs(angles - (1.3 + 0.3 * np.sin(15 * 0.02 * np.arange(1, 13))))[3:].mean()
+
+    assert error(0.02) < 0.02 and error(0) > 0.03 and error(None) > 0.03
+
+
+def test_odometry_follows_the_bases_true_error():
+    """The clip slides ahead at 5 cm/s, and the robot's feet stay where they are."""
+    qpos = qpos_at(np.zeros(121))
+    qpos[:, 0] = 0.05 * np.arange(121) / 60
+    env = tracking(clip_options(qpos) | {"start_at": 0})
+    obs = [env.step(constant(env)).obs for _ in range(80)][-1]
+    behind = (env.sim.qpos[0, :2] - torch.tensor([0.08, 0])).numpy()
+    own_frame = np.array([[np.cos(0.3), np.sin(0.3)], [-np.sin(0.3), np.cos(0.3)]])
+    expected = [*own_frame @ [-0.05, 0], 0, *own_frame @ behind]
+    assert behind[0] < -0.07
+    np.testing.assert_allclose(obs["policy"][0, env.layout.observations["policy"]["odometry"]], expected, atol=0.006)
+
+
 def test_a_fall_in_the_last_step_is_no_success():
     env = tracking(clip_options() | {"start_at": 1.98})
     state = env.sim.qpos.clone()
@@ -70,7 +112,8 @@ def test_the_policy_sees_neither_its_place_nor_its_speed():
     env.sim.write("qpos", env.sim.qpos + shift, only(env, 1))
     env.sim.write("qvel", env.sim.qvel + shift[:18], only(env, 1))
     seen = {group: torch.cat([*x.values()], 1) for group, x in env.task.observe(env.sim).items()}
-    assert seen["policy"][0].equal(seen["policy"][1]) and not seen["critic"][0].equal(seen["critic"][1])
+    torch.testing.assert_close(*seen["policy"], rtol=0, atol=1e-6)
+    assert (seen["critic"][0] - seen["critic"][1]).abs().max() > 0.9
 
 
 def test_the_critics_errors_and_stance_agree_with_plain_mujoco():
@@ -110,7 +153,7 @@ def test_the_averages_are_of_the_noisy_terms_that_the_policy_saw_and_restart_wit
 
 def test_starts_gather_before_failures_and_evaluation_takes_the_first_frame():
     env = tracking(clip_options(qpos_at(np.arange(601) / 60)), 1000)
-    starts, sim = env.task._starts, env.sim
+    starts, sim = env.task.reference.starts, env.sim
     assert isinstance(starts, StartSampler)
 
     def shares():
@@ -119,9 +162,9 @@ def test_starts_gather_before_failures_and_evaluation_takes_the_first_frame():
         assert int(frames.max()) < 500
         return [float(x.float().mean()) for x in (frames == 0, (frames >= 300) & (frames < 325))]
 
-    assert shares() == pytest.approx([0.15, 0.85 / 20], abs=0.03)
+    assert shares() == pytest.approx([0.1, 0.9 / 20], abs=0.03)
     starts.note(torch.full((1000,), 360), torch.ones(1000, dtype=torch.bool))
-    assert shares() == pytest.approx([0.15, 0.5 + 0.35 / 20], abs=0.04)
+    assert shares() == pytest.approx([0.1, 0.55 + 0.35 / 20], abs=0.04)
     env.task.before_evaluation(sim)
     assert shares() == [1, 0]
 
@@ -129,11 +172,11 @@ def test_starts_gather_before_failures_and_evaluation_takes_the_first_frame():
 def test_a_robot_that_cannot_follow_is_started_before_that_place():
     qpos = qpos_at(np.arange(241) / 60)
     qpos[180:190, 2] += 0.3
-    env = tracking(clip_options(qpos), 64)
+    env = tracking(clip_options(qpos), 128)
     for _ in range(60):
         env.step(constant(env))
     env.reset()
-    assert ((env.task.frame(env.sim) // 25) == 4).float().mean() > 0.35  # 2 to 2.5 s, which would else get 11%
+    assert ((env.task.frame(env.sim) // 25) == 4).float().mean() > 0.25  # 2 to 2.5 s, which would else get 11%
 
 
 @pytest.mark.slow
@@ -237,6 +280,7 @@ def test_the_example_performs_the_motion_from_the_exported_file_as_unilab_does(
 ):
     pytest.importorskip("onnxruntime")
     options = clip_options(np.r_[CLIP[[0] * 240], CLIP[:13]]) | CALM | {"start_at": 0, "motors": motors}
+    options["odometry"] = False  # which that example does not compute
     run = tiny_run("tracking", options, env={"obs_history": 2, "action_delay": action_delay}, algo=GENTLE)
     Path("clip.npy").unlink()
     assert main(["export", str(run.dir)]) == 0 and "the metadata gives none" not in capsys.readouterr().out

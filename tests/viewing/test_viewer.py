@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import unilab
+from motion_support import save_library
 from support import cli, constant, finish, require_robot_of, start, tiny_run
 from unilab.config.presets import Presets
 from unilab.learning.play import Player
@@ -100,6 +101,21 @@ def test_a_motion_is_shown_as_a_ghost_in_a_browser():
         assert any(ghost_pixels() > 300 for _ in range(30))
         page.get_by_role("checkbox", name="Markers").uncheck()
         assert any(ghost_pixels() < 30 for _ in range(30))
+
+
+@pytest.mark.slow
+@needs_a_browser
+def test_a_clip_and_a_time_are_chosen_in_a_browser():
+    with viewing(str(tiny_run("tracking", save_library(), iterations=0).dir)) as page:
+        press(page, "Pause")
+        page.get_by_label("Clip", exact=True).first.click()
+        page.get_by_role("option", name="other").click()
+        page.get_by_text("env 0, step 0").wait_for()
+        time = page.locator('[role=slider][aria-valuemax="1.5"]')
+        time.press("End")
+        page.locator('[role=slider][aria-valuenow="1.5"]').wait_for()
+        press(page, "Reset")
+        page.locator('[role=slider][aria-valuemax="1.5"][aria-valuenow="0"]').wait_for()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "mjwarp"])

@@ -18,6 +18,7 @@ import unilab
 from unilab.backends.registry import backend_names
 from unilab.cli.arguments import command_settings, read_settings
 from unilab.cli.progress import train_with_progress
+from unilab.cli.reports import table
 from unilab.cli.sweep import run_sweep
 from unilab.common.files import output_path
 from unilab.common.signals import stop_requests
@@ -55,9 +56,10 @@ class PlayCfg:
 
 @dataclass
 class ExportCfg:
-    format: Literal["policy", "controller", "unitree"] = "policy"
+    format: Literal["policy", "controller", "unitree", "reference"] = "policy"
     out: str | None = None
     trust_code: bool = False
+    task: dict[str, Any] = field(default_factory=dict)
 
 
 def train(args: argparse.Namespace) -> dict[str, Any]:
@@ -80,6 +82,10 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
     rows = {"mean return": result["mean_return"], **by_agent, "mean length": result["mean_length"], **result["metrics"]}
     for name, value in rows.items():
         print(f"  {name:<{max(map(len, rows))}}  {value:.4g}")
+    if len(clips := result.get("clips", [])) > 1:
+        lines = [[_printable(x["name"]), *(f"{value:.3g}" for value in x["metrics"].values())] for x in clips]
+        print(f"By clip, in {clips[0]['episodes']} episodes each")
+        table([["clip", *clips[0]["metrics"]], *lines], left=(0,))
     return dict(result)
 
 
@@ -120,8 +126,11 @@ def export(args: argparse.Namespace) -> dict[str, Any]:
     from unilab.deploy.export import write_export
     from unilab.deploy.policy_file import agent_path
 
-    path, metadata = write_export(args.run, cfg.out, cfg.format, task, cfg.trust_code)
-    print(f"Wrote {path}: the policy from iteration {metadata['iteration']}.")
+    path, metadata = write_export(args.run, cfg.out, cfg.format, task, cfg.trust_code, cfg.task)
+    if cfg.format == "reference":
+        print(f"Wrote {path}: a row for each step of {', '.join(map(_printable, metadata['clips']))}.")
+    else:
+        print(f"Wrote {path}: the policy from iteration {metadata['iteration']}.")
     if cfg.format == "controller":
         print(f"It gives the env's targets. Its inputs are {', '.join(metadata['start'])} and state.")
     for agent in metadata.get("agents", ()):

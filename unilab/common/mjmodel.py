@@ -74,3 +74,13 @@ def contact_force_columns(model: mujoco.MjModel) -> dict[int, tuple[int, int]]:
 
 def geom_label(model: mujoco.MjModel, geom: int) -> str:
     return str(model.geom(geom).name or f"geom {geom} of {model.body(model.geom_bodyid[geom]).name or 'a body'}")
+
+
+def texts(model: mujoco.MjModel, prefix: str) -> dict[str, str]:
+    """The model's custom texts whose names start so, by the rest of their names."""
+    found = {}
+    for index in range(model.ntext):
+        if (label := mujoco.mj_id2name(model, mujoco.mjtObj.mjOBJ_TEXT, index)).startswith(prefix):
+            text = model.text_data[model.text_adr[index] :][: model.text_size[index] - 1]
+            found[label.removeprefix(prefix)] = bytes(text).decode()
+    return found

@@ -103,6 +103,8 @@ def inferred_settings(task: TaskSettings) -> Settings:
 
 def _is_a_full_path(value: object) -> bool:
     """Then it only spells out what was given, which from another working folder would name another file."""
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_a_full_path, value))
     return isinstance(value, str | Path) and Path(value).is_absolute()
 
 

@@ -1,9 +1,13 @@
-"""`unilab.export`: a run's policy, in one of three formats. docs/export.md gives each."""
+"""`unilab.export`: a run's policy in one of three formats, or motions for its controller. See docs/export.md."""
 
+import io
 import os
+import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 import yaml
 
@@ -20,7 +24,7 @@ from unilab.learning.policy import load_parts
 from unilab.learning.runs.checkpoint import RunPath, open_checkpoint
 from unilab.learning.runs.trust import trusting
 
-Format = Literal["policy", "controller", "unitree"]
+Format = Literal["policy", "controller", "unitree", "reference"]
 
 CONTROLLER_VERSION = 1
 _AS_ON_A_ROBOT = {"num_envs": 1, "randomize": [], "action_delay": 0, "max_divergence_rate": 1}
@@ -33,6 +37,7 @@ def export(
     out: str | os.PathLike[str] | None = None,
     *,
     format: Format = "policy",
+    task_options: Mapping[str, Any] | None = None,
     task: str | type[Task] | Task | None = None,
     trust_code: bool = False,
 ) -> Path:
@@ -42,10 +47,10 @@ def export(
         out: A file, or for "unitree" a folder.
         format: "policy" is the network alone, and for a task with agents also a file for each, such as
             policy.front.onnx. "controller" goes from a robot's readings to its joint targets. "unitree" is the folder
-            that Unitree's runtime reads.
-        task, trust_code: As for `load`.
+            that Unitree's runtime reads. "reference" is an NPZ with the rows that a controller takes for each clip.
+        task_options, task, trust_code: As for `load`.
     """
-    return write_export(run, out, format, task, trust_code)[0]
+    return write_export(run, out, format, task, trust_code, task_options)[0]
 
 
 def write_export(
@@ -54,6 +59,7 @@ def write_export(
     format: str,
     task: str | type[Task] | Task | None,
     trust_code: bool,
+    task_options: Mapping[str, Any] | None = None,
 ) -> tuple[Path, dict[str, Any]]:
     """Returns the path and the metadata."""
     if format not in get_args(Format):
@@ -62,13 +68,14 @@ def write_export(
     if format == "unitree":
         path = _output_folder(Path(out or usual).expanduser())
     else:
-        path = output_path("out", os.fspath(out or usual.with_suffix(".onnx")), ".onnx")
+        suffix = ".npz" if format == "reference" else ".onnx"
+        path = output_path("out", os.fspath(out or usual.with_suffix(suffix)), suffix)
     with trusting(trust_code):
         settings = {"num_envs": 2} if format == "policy" else _AS_ON_A_ROBOT
-        env, actor = load_parts(checkpoint, None, task, {"backend": "cpu"} | settings)
-    write = {"policy": write_policy, "controller": _write_controller, "unitree": _write_unitree}[format]
+        env, actor = load_parts(checkpoint, task_options, task, {"backend": "cpu"} | settings)
+    writers = {"policy": write_policy, "controller": _write_controller, "unitree": _write_unitree}
     with env:
-        return path, write(path, env, actor, {"iteration": checkpoint.iteration})
+        return path, writers.get(format, _write_reference)(path, env, actor, {"iteration": checkpoint.iteration})
 
 
 def _output_folder(path: Path) -> Path:
@@ -120,3 +127,17 @@ def _write_unitree(folder: Path, env: TorchEnv, actor: Actor, metadata: dict[str
     text = yaml.safe_dump(settings := policy.settings(), sort_keys=False, default_flow_style=None)
     write_file(folder / "params/deploy.yaml", text.encode())
     return metadata | settings
+
+
+def _write_reference(path: Path, env: TorchEnv, actor: Actor, metadata: dict[str, Any]) -> dict[str, Any]:
+    playlist = env.task.playlist(env.sim)
+    if not (playlist and playlist.inputs):
+        raise ConfigError(
+            f"format=reference is for motions, and {type(env.task).__name__} has none. Use format=controller."
+        )
+    with zipfile.ZipFile(contents := io.BytesIO(), "w") as archive:  # np.savez has names of its own, such as "file"
+        for index, name in enumerate(playlist.seconds):
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, playlist.inputs(index).numpy())
+    write_file(path, contents.getvalue())
+    return metadata | {"clips": list(playlist.seconds)}

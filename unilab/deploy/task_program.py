@@ -1,7 +1,8 @@
 """A task's own step, traced into functions of a robot's readings.
 
 An input's name starts with "state/" for a buffer as the last step left it, with "given/" for a buffer that the task
-draws at random, such as a command, and with "hidden/" for what the simulator knows and a robot may not.
+draws at random, such as a command, or for a `sim.controller_input`, and with "hidden/" for what the simulator knows and
+a robot may not.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from unilab.common.torch_internals import untraced
 from unilab.common.tracebacks import users_line
 from unilab.deploy.hardware import Hardware
 from unilab.deploy.kinematics import Kinematics
@@ -51,7 +53,8 @@ class TaskProgram:
         self._hidden = {name: x.data for name, x in context.views.items() if name not in _OWN_VIEWS}
         self._hidden |= {name: field(name) for name in _MOVING}
         self._given: dict[str, Tensor] = {}
-        self._phase = ""
+        self._inputs: dict[str, Tensor] = {}
+        self._phase, context.on_input = "", self._note_input
         before = snapshot(self._stepper)
         for _ in range(2):  # the first finds what is given
             with torch.no_grad(), context.dropping_writes():  # a robot's state cannot be set
@@ -134,10 +137,19 @@ class TaskProgram:
         if self._phase:
             raise _UntraceableError(cause)
 
+    def _note_input(self, name: str, values: Tensor) -> Tensor:
+        """Also in the env's own steps, so that `memory` has its latest value."""
+        if name not in self._given:
+            if name in self._buffers or name in self._lasting:
+                raise ConfigError(f"The controller's input {name!r} has the name of a buffer. Rename one.")
+            with untraced(), torch.inference_mode(False):
+                self._given[name] = self._inputs[name] = values.clone()
+        return self._given[name].copy_(values)
+
     def _note_write(self, written: Tensor) -> None:
         """A buffer that is drawn at random is the caller's to give. Whatever the task writes to it is dropped."""
         address = written.untyped_storage().data_ptr()
-        for name, buffer in (self._buffers | self._lasting).items():
+        for name, buffer in (self._buffers | self._lasting | self._inputs).items():
             is_it = buffer.untyped_storage().data_ptr() == address
             if is_it and (name in self._given or _DRAWS in self.trace.sources(written)):
                 self._given[name] = buffer

@@ -18,6 +18,7 @@ from unilab.config.configurable import setting_names
 from unilab.config.env import FROM_TASK, EnvCfg
 from unilab.config.task_settings import RECORD, inferring
 from unilab.config.validation import validated
+from unilab.env.assets import assets_of
 from unilab.env.delays import prepare_delays
 from unilab.env.model_files import model_bytes
 from unilab.env.randomization.randomizer import prepare_spec
@@ -45,7 +46,7 @@ class Scene:
         elif self.cfg.sim_dt != self.model.opt.timestep:
             log.info("sim_dt=%g replaces the model's timestep of %g s.", self.cfg.sim_dt, self.model.opt.timestep)
             self.model.opt.timestep = self.cfg.sim_dt
-        self.decimation = self.cfg.decimation or 1
+        self.decimation, self.assets = self.cfg.decimation or 1, assets_of(self.model)
         self.dt: float = self.model.opt.timestep * self.decimation
 
     @functools.cached_property

@@ -252,6 +252,10 @@ class Sim:
         lifetime = Lifetime.ENV if persistent == "env" else lifetime
         return self._context.store.allocate(name, lifetime, _as_tuple(shape), dtype, per_env, initial=None)
 
+    def controller_input(self, name: str, values: Tensor) -> Tensor:
+        """Returns `values`, (num_envs, ...). An exported controller takes them as its input of this name."""
+        return self._context.on_input(name, values)
+
     def after_physics(self, update: Callable[[], None]) -> None:
         """In `setup`: have a part's `update()` run in each step, before the task's `measure`."""
         self._context.add_hook(self._context.after_physics, update)

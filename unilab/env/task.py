@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from unilab.env.markers import Marker
+    from unilab.env.playlist import Playlist
     from unilab.env.sim import Sim
     from unilab.env.symmetry import Symmetry
 
@@ -121,6 +122,10 @@ class Task(TaskSettings):
 
     def before_evaluation(self, sim: Sim) -> None:
         """Change tensors in place for `unilab eval` and `play`, where episodes should differ from those of training."""
+
+    def playlist(self, sim: Sim) -> Playlist | None:
+        """The clips that its episodes play, if it has any."""
+        return None
 
     def check_notes(self, sim: Sim) -> list[str]:
         """What `unilab check` should tell the user before training, a sentence or two each."""

@@ -264,7 +264,7 @@ class Trainer:
         checkpoint = self._checkpoint(stopped_by)
         with self.ranks.together():
             if checkpoint and self._folder:
-                self._folder.save(checkpoint, self.cfg.keep_checkpoints)
+                self._folder.save(checkpoint, self.cfg.keep_checkpoints, stepper_of(self.env).scene.assets)
         self._find_folder()
 
     def _checkpoint(self, stopped_by: str | None) -> Checkpoint | None:

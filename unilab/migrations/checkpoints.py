@@ -72,6 +72,8 @@ def _from_version_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
         former["void_depth"] = 0.0  # its policy saw a gap as level with the lowest ground
         if config["task"].keys() & {"command_seconds", "motion_fps"}:
             former["sensor_bias"] = 0.0
+        if "motion_fps" in config["task"]:
+            former |= {"odometry": False, "lead": None}
         if config["task"].keys() >= {"command_seconds", "gait_seconds"}:
             former |= {"can_stand": False, "speed_tolerance": 0.4, "foot_gap": 0.0}
     if teacher := learner.get("teacher"):

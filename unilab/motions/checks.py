@@ -44,7 +44,7 @@ def _require_numbers(recording: Recording, robot: Skeleton) -> None:
         what = "NaN" if np.isnan(value) else f"{value:g}, and the limit is {_MAX_VALUE:,}"
         problem = f"{recording.origins[column]}, for {robot.label(column)}, has {what}"
         raise ConfigError(f"{recording.where(frame)}: {problem}. Fix that frame, or cut the motion before it.")
-    for start in (3, *robot.columns[np.equal(robot.widths, 4)]):
+    for start in robot.quats:
         lengths = np.linalg.norm(frames[:, start : start + 4], axis=1)
         for frame in np.flatnonzero(np.abs(lengths - 1) > 0.1)[:1]:
             raise ConfigError(

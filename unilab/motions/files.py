@@ -1,8 +1,12 @@
-"""Reads a motion's file, in the layout that its suffix says. See docs/motion-tracking.md."""
+"""Finds motions' files, and reads each in the layout that its suffix says. See docs/motion-tracking.md."""
 
+import collections
+import contextlib
 import csv
+import os
 import zipfile
 import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from unilab.errors import ConfigError
@@ -12,13 +16,58 @@ from unilab.motions.recording import QuatOrder, Recording, require_small
 from unilab.motions.skeleton import Skeleton
 
 _READERS = {".csv": read_csv, ".txt": read_csv, ".tsv": read_csv, ".npz": read_npz, ".npy": read_npy}
+_IN_A_FOLDER = _READERS.keys() - {".txt"}  # which there is more likely a licence
+
+Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+"""A file, a folder, a glob, or a list of those."""
+
+
+def in_full(files: Files) -> str | list[str]:
+    """So that it means the same from any working folder."""
+    entries = [files] if isinstance(files, str | os.PathLike) else list(files)
+    if not entries or "" in entries:
+        raise ConfigError(
+            f"task.motion={files!r} names nothing. Name a file, or set it to null for a generated motion."
+        )
+    paths = [str(Path(x).expanduser().resolve()) for x in entries]
+    return paths[0] if isinstance(files, str | os.PathLike) else paths
+
+
+def find_files(entries: str | list[str]) -> dict[str, Path]:
+    """By each clip's name: its file's, with as much of its path as tells it from the others."""
+    paths = list(
+        dict.fromkeys(x for entry in ([entries] if isinstance(entries, str) else entries) for x in _found(entry))
+    )
+    root, stems = os.path.commonpath([x.parent for x in paths]), collections.Counter(x.stem for x in paths)
+    return {x.stem if stems[x.stem] == 1 else x.relative_to(root).as_posix(): x for x in paths}
+
+
+def _found(entry: str) -> list[Path]:
+    path = Path(entry)
+    folder = next(x for x in (path, *path.parents) if x.exists())
+    pattern = "**/*" if folder == path else str(path.relative_to(folder))
+    if not folder.is_dir() or not set(pattern) & set("*?["):
+        return [path]
+    found = [x for x in folder.glob(pattern) if not any(part[0] == "." for part in x.relative_to(folder).parts)]
+    suffixes = _IN_A_FOLDER | ({path.suffix.lower()} & _READERS.keys())
+    if not (files := sorted(x for x in found if x.suffix.lower() in suffixes and not x.is_dir())):
+        problem = "has" if folder == path else "matches"
+        raise ConfigError(f"{path} {problem} no .csv, .npz or .npy file. Set task.motion to where the motions are.")
+    return files
 
 
 def read_recording(path: Path, fps: float | None, quat_order: QuatOrder | None, robot: Skeleton) -> Recording:
-    """In metres and radians, with the joints in the model's order."""
+    """In metres and radians, with the joints in the model's order. `fps` is for a file that states none."""
+    with reading(path):
+        return _READERS[path.suffix.lower()](path, fps, quat_order, robot)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever goes wrong inside is reported with the file's name."""
     try:
         _require_motion_file(path)
-        return _READERS[path.suffix.lower()](path, fps, quat_order, robot)
+        yield
     except ConfigError:
         raise
     except UnicodeError:
@@ -30,12 +79,8 @@ def read_recording(path: Path, fps: float | None, quat_order: QuatOrder | None, 
 
 
 def _require_motion_file(path: Path) -> None:
-    if path.is_dir():
-        clip = min((x for x in path.iterdir() if x.suffix.lower() in (".csv", ".npz", ".npy")), default=None)
-        example = f", such as {clip}" if clip else ""
-        raise ConfigError(f"{path} is a folder. Set task.motion to one .csv, .npz or .npy file{example}.")
     if not path.exists():
-        raise ConfigError(f"The motion file {path} does not exist. Set task.motion to a .csv, .npz or .npy file.")
+        raise ConfigError(f"The motion file {path} does not exist. Set task.motion to a file, a folder or a glob.")
     if path.suffix.lower() not in _READERS or not path.is_file():
         raise ConfigError(f"{path} is not a .csv, .npz or .npy file. Save the motion as one of those.")
     require_small(path, path.stat().st_size)

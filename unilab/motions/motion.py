@@ -1,20 +1,16 @@
-"""`Motion`: a robot's frames at a fixed rate. A scene carries it, so that a stored run needs no motion file."""
+"""`Motion`: a robot's frames at a fixed rate."""
 
-import base64
 import dataclasses
-import json
+import math
 from pathlib import Path
-from typing import Self
 
-import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError
 from unilab.motions.checks import checked_frames, ground_gap
 from unilab.motions.files import read_recording
-from unilab.motions.recording import QuatOrder
+from unilab.motions.recording import QuatOrder, Recording
 from unilab.motions.skeleton import Skeleton
-from unilab.robots import records
 
 MAX_FRAMES = 120_000
 """At the control rate."""
@@ -33,30 +29,39 @@ class Motion:
         return (len(self.frames) - 1) * self.dt
 
     @classmethod
-    def read(cls, path: Path, fps: float | None, quat_order: QuatOrder | None, robot: Skeleton, dt: float) -> "Motion":
+    def read(
+        cls, path: Path, fps: float | None, quat_order: QuatOrder | None, robot: Skeleton, dt: float, alone: bool = True
+    ) -> "Motion":
+        """`fps` is for a file that states none. If it is for this file `alone`, the two must agree."""
         recording = read_recording(path, fps, quat_order, robot)
+        if alone and fps and not math.isclose(fps, recording.fps, rel_tol=5e-3):
+            raise ConfigError(
+                f"{path} states {recording.fps:g} frames a second, but task.motion_fps={fps:g}. Set that to null, or "
+                "correct the file."
+            )
+        return cls.of(recording, robot, dt)
+
+    @classmethod
+    def of(cls, recording: Recording, robot: Skeleton, dt: float) -> "Motion":
         frames, changes = checked_frames(recording, robot), list(recording.changes)
         flips = np.einsum("ij,ij->i", frames[1:, 3:7], frames[:-1, 3:7]) < 0
         frames[1:, 3:7] *= np.cumprod(1 - 2 * flips)[:, None]
         changes += [f"the quaternion's sign flipped {flips.sum()} times, and was fixed"] if flips.any() else []
-        return cls(frames, 1 / recording.fps, tuple(changes)).resampled(robot, dt).grounded(robot)
+        return cls(frames, 1 / recording.fps, tuple(changes)).resampled(robot, dt, str(recording.path)).grounded(robot)
 
-    def resampled(self, robot: Skeleton, dt: float) -> "Motion":
-        """Rotations are interpolated along the shortest arc."""
+    def resampled(self, robot: Skeleton, dt: float, name: str = "The motion") -> "Motion":
         if dt == self.dt:
             return self
         if not 2 <= (count := int(self.seconds / dt + 1e-6) + 1) <= MAX_FRAMES:
             raise ConfigError(
-                f"A motion of {self.seconds:.3g} s lasts {count - 1:,} control steps of {dt:.3g} s. It must last "
+                f"{name}, of {self.seconds:.3g} s, lasts {count - 1:,} control steps of {dt:.3g} s. It must last "
                 f"from 1 to {MAX_FRAMES:,}. Check task.motion_fps, or change task.decimation."
             )
-        frames, change = np.empty((count, self.frames.shape[1])), np.zeros(robot.model.nv)
-        for frame, place in zip(frames, np.arange(count) * dt / self.dt, strict=True):
-            before = min(int(place), len(self.frames) - 2)
-            qpos, following = robot.in_scene(self.frames[before : before + 2])
-            mujoco.mj_differentiatePos(robot.model, change, 1.0, qpos, following)
-            mujoco.mj_integratePos(robot.model, qpos, change, place - before)
-            frame[:] = qpos[robot.qpos]
+        places = np.arange(count) * dt / self.dt
+        before = places.astype(int).clip(max=len(self.frames) - 2)
+        frames = robot.between(
+            self.frames[before].astype(float), self.frames[before + 1].astype(float), places - before
+        )
         done = f"{len(self.frames):,} frames at {1 / self.dt:.4g} Hz were resampled to {count:,} at {1 / dt:.4g} Hz"
         return Motion(frames, dt, (*self.changes, done))
 
@@ -69,26 +74,6 @@ class Motion:
 
     def velocities(self, robot: Skeleton) -> np.ndarray:
         """The scene's whole `qvel` in each frame, by central differences."""
-        qpos, last = robot.in_scene(self.frames), len(self.frames) - 1
-        qvel = np.zeros((len(qpos), robot.model.nv))
-        for index, row in enumerate(qvel):
-            before, after = max(index - 1, 0), min(index + 1, last)
-            mujoco.mj_differentiatePos(robot.model, row, (after - before) * self.dt, qpos[before], qpos[after])
-        return qvel
-
-    def store(self, spec: mujoco.MjSpec, source: str) -> None:
-        """As text, since MJCF would round numbers. `source` says what it was made from."""
-        data = base64.b64encode(self.frames.astype("<f4").tobytes()).decode()
-        record = {"source": source, "dt": self.dt, "width": self.frames.shape[1], "frames": data}
-        if old := spec.text("unilab_motion/"):  # the robot is a tracking run's model.mjz
-            spec.delete(old)
-        records.write_name(spec, "", "motion", json.dumps(record))
-
-    @classmethod
-    def stored_in(cls, model: mujoco.MjModel, source: str | None = None) -> Self | None:
-        """With a `source`, only one that was made from it."""
-        record = json.loads(records.read_names(model, "motion").get("", "null"))
-        if not record or source not in (None, record["source"]):
-            return None
-        frames = np.frombuffer(base64.b64decode(record["frames"]), "<f4").reshape(-1, record["width"])
-        return cls(frames.astype(float), record["dt"], ("it is the run's own copy",))
+        before, after = ((np.arange(len(self.frames)) + x).clip(0, len(self.frames) - 1) for x in (-1, 1))
+        change = robot.change(self.frames[before].astype(float), self.frames[after].astype(float))
+        return np.asarray(change / ((after - before) * self.dt)[:, None])

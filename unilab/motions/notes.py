@@ -6,13 +6,33 @@ import mujoco
 import numpy as np
 
 from unilab.motions.checks import MAX_BASE_SPEED, base_speeds
+from unilab.motions.library import Library
 from unilab.motions.skeleton import Skeleton
+from unilab.robots import motors
+from unilab.robots.names import PerJoint, per_joint
 
 _SLACK = 0.01  # rad or m beyond a joint's range, which a retargeting tool's rounding may leave
 _SPANS_SHOWN = 4
+_USUAL_MAX_SPEED = 30.0  # rad/s
 
 
-def broken_limits(robot: Skeleton, frames: np.ndarray, dt: float, max_speeds: Mapping[str, float]) -> list[str]:
+def limit_notes(robot: Skeleton, library: Library, max_joint_speed: PerJoint | None) -> list[str]:
+    """In a library, each clip gets one: its first, with a count of the rest."""
+    model, speeds, found = robot.model, {}, []
+    for actuator in map(model.actuator, range(model.nactuator)):
+        is_limited = actuator.gaintype[0] == mujoco.mjtGain.mjGAIN_DCMOTOR and motors.top_speed(actuator.gainprm)
+        speeds[model.joint(actuator.trnid[0]).name] = is_limited or _USUAL_MAX_SPEED
+    speeds = per_joint(max_joint_speed, speeds, "task.max_joint_speed")
+    for name, motion in library.items():
+        own = _broken_limits(robot, motion.frames, motion.dt, speeds) + _base_notes(robot, motion.frames, motion.dt)
+        if len(library) > 1 and own:
+            own = [f"{name}: {own[0]}" + (f" Check it alone for {len(own) - 1} more." if own[1:] else "")]
+        found += own
+    seconds = sum(x.seconds for x in library.values())
+    return found or [f"The motion, of {seconds:.2f} s, keeps to the joints' ranges and speeds."]
+
+
+def _broken_limits(robot: Skeleton, frames: np.ndarray, dt: float, max_speeds: Mapping[str, float]) -> list[str]:
     """A sentence for each joint that leaves its range, and for each that is too fast."""
     (low, high), found = robot.ranges(), []
     for name, column, joint in zip(robot.names, robot.columns, robot.joints, strict=True):
@@ -32,7 +52,7 @@ def broken_limits(robot: Skeleton, frames: np.ndarray, dt: float, max_speeds: Ma
     return found
 
 
-def base_notes(robot: Skeleton, frames: np.ndarray, dt: float) -> list[str]:
+def _base_notes(robot: Skeleton, frames: np.ndarray, dt: float) -> list[str]:
     """A sentence if the base jumps, and one if the robot goes into the ground."""
     speeds, depths, found = base_speeds(frames, dt), -robot.lowest_points(frames), []
     if (is_fast := speeds > MAX_BASE_SPEED).any():

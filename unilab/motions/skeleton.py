@@ -1,12 +1,21 @@
 """`Skeleton`: the part of a scene that a motion moves."""
 
+import copy
+import functools
+from collections.abc import Iterator, Mapping
+
 import mujoco
 import numpy as np
+import torch
+from mujoco.batch import Batch
 
 from unilab.common.mjmodel import colliders
 from unilab.robots import anatomy
+from unilab.robots.rotations import from_rotvec, inverse, multiply, to_rotvec
 
 _FAR = 1e5  # m
+_CHUNK = 256  # frames
+_POSED = ("xpos", "site_xpos", "geom_xpos", "geom_xmat", "subtree_com", "qfrc_bias", "M")
 
 
 class Skeleton:
@@ -16,6 +25,7 @@ class Skeleton:
         joints: The ids of all joints but the free one.
         columns, widths: Where each of those begins in a frame, and how many numbers it has.
         hinges, slides: The columns of the joints of each kind.
+        quats: The first column of each quaternion.
         qpos, qvel: The robot's columns in the scene's arrays.
         up: The base's own axis that points up when the robot stands.
         data: In the last frame that `pose` was given.
@@ -36,6 +46,7 @@ class Skeleton:
         self.widths: list[int] = np.diff(np.r_[self.columns, len(self.standing)]).tolist()
         self.hinges = self.columns[model.jnt_type[self.joints] == int(mujoco.mjtJoint.mjJNT_HINGE)]
         self.slides = self.columns[model.jnt_type[self.joints] == int(mujoco.mjtJoint.mjJNT_SLIDE)]
+        self.quats = [3, *self.columns[np.equal(self.widths, 4)].tolist()]
         self.pose(self.standing)
         self.up = self.data.xmat[base, 6:].copy()
         self.size = float(np.ptp(self.data.geom_xpos[model.body_rootid[model.geom_bodyid] == base], axis=0).max())
@@ -50,21 +61,50 @@ class Skeleton:
         self.data.qpos[:] = self.in_scene(frame)
         mujoco.mj_kinematics(self.model, self.data)
 
-    def lowest_point(self) -> float:
-        """The height of the lowest of its colliders, as it is posed."""
-        bounds, lowest = self.data.geom_xpos[self._solid, 2] - self.model.geom_rbound[self._solid], np.inf
-        for index in np.argsort(bounds):
-            if bounds[index] >= lowest:
-                break
-            lowest = min(lowest, anatomy.bottoms(self.model, self.data, [self._solid[index]])[0])
-        return float(lowest)
+    def posed(self, frames: np.ndarray, qvel: np.ndarray | None = None) -> Iterator[dict[str, np.ndarray]]:
+        """Fields of `MjData`, for some of the frames at a time. Each step of the loop overwrites the last one's."""
+        batch, fields = self._batch
+        for start in range(0, len(frames), _CHUNK):
+            count = len(chunk := frames[start : start + _CHUNK])
+            batch.qpos[:count], batch.qvel[:count] = self.in_scene(chunk), 0 if qvel is None else qvel[start:][:count]
+            batch.forward(np.arange(count), stage=mujoco.mjtStage.mjSTAGE_VEL)
+            yield {name: values[:count] for name, values in fields.items()}
+
+    @functools.cached_property
+    def _batch(self) -> tuple[Batch, dict[str, np.ndarray]]:
+        model, bits = copy.copy(self.model), mujoco.mjtDisableBit
+        model.opt.disableflags |= bits.mjDSBL_CONTACT | bits.mjDSBL_CONSTRAINT | bits.mjDSBL_SENSOR
+        batch = Batch(model, _CHUNK, nthread=1)
+        return batch, {name: batch.bind(name) for name in _POSED}
+
+    def lowest_in(self, posed: Mapping[str, np.ndarray]) -> np.ndarray:
+        """The height of the lowest of its colliders, in each of the frames that were `posed`."""
+        heights, ups = posed["geom_xpos"][..., 2], posed["geom_xmat"].reshape(-1, self.model.ngeom, 9)[..., 6:]
+        bounds, lowest = heights - self.model.geom_rbound, np.full(len(heights), np.inf)
+        for geom in self._solid[np.argsort(heights[0, self._solid])]:
+            if (near := bounds[:, geom] < lowest).any():
+                bottoms = heights[near, geom] - anatomy.reaches(self.model, geom, -ups[near, geom])
+                lowest[near] = np.minimum(lowest[near], bottoms)
+        return lowest
 
     def lowest_points(self, frames: np.ndarray) -> np.ndarray:
-        lowest = np.empty(len(frames))
-        for index, frame in enumerate(frames):
-            self.pose(frame)
-            lowest[index] = self.lowest_point()
-        return lowest
+        return np.concatenate([self.lowest_in(posed) for posed in self.posed(frames)])
+
+    def between(self, first: np.ndarray, second: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """Frames that are those `shares` of the way. Rotations take the shortest arc."""
+        frames = first + shares[:, None] * (second - first)
+        for at in self.quats:
+            turns = from_rotvec(torch.tensor(shares[:, None] * _turns(first, second, at)))
+            frames[:, at : at + 4] = multiply(torch.tensor(first[:, at : at + 4]), turns).numpy()
+        return frames
+
+    def change(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The scene's whole `qvel` that leads from each of the `first` frames to the `second` in a second."""
+        own, qvel = second - first, np.zeros((len(first), self.model.nv))
+        for at in self.quats:
+            own[:, at + 1 : at + 4] = _turns(first, second, at)
+        qvel[:, self.qvel] = np.delete(own, self.quats, axis=1)
+        return qvel
 
     def ground_under(self, frames: np.ndarray) -> np.ndarray:
         """The height of the scene under the base in each frame, or zero where it has nothing."""
@@ -97,3 +137,9 @@ class Skeleton:
             if not children[limb[-1]] or len(limb) > 3:  # and not a waist
                 chosen |= {limb[len(limb) // 4], limb[len(limb) // 2], limb[-1]}
         return sorted(chosen)
+
+
+def _turns(first: np.ndarray, second: np.ndarray, at: int) -> np.ndarray:
+    """Of the quaternions that start in that column, as rotation vectors in the first's frame."""
+    before, after = (torch.tensor(x[:, at : at + 4]) for x in (first, second))
+    return to_rotvec(multiply(inverse(before), after)).numpy()

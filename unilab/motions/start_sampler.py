@@ -1,43 +1,75 @@
-"""Adaptive sampling of the frames at which tracking episodes start."""
+"""Adaptive sampling of the clips and the frames at which tracking episodes start."""
 
 import math
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim
 
 _BIN_SECONDS, _LEAD_SECONDS = 0.5, 1.0
-_MEMORY_SECONDS = 10.0
-_SHARES = 0.15, 0.35, 0.5  # of the starts: at the first frame, anywhere, and before failures
+_MEMORY_SECONDS, _MEMORY_PASSES = 10.0, 30  # failures fade in that time, or as all frames are played that often
+_SHARES = 0.1, 0.35, 0.55  # of the starts: at a clip's first frame, anywhere, and before failures
 
 
 class StartSampler:
-    """Draws the frames at which episodes start: more often shortly before those at which they have lately failed."""
+    """Draws the frames at which episodes start: more often shortly before those at which they have lately failed.
 
-    def __init__(self, sim: Sim, frames: int, fixed: int | None = None) -> None:
-        """For `setup`. With `fixed`, all start at that frame."""
-        self._last, self._lead = frames - 2, round(_LEAD_SECONDS / sim.dt)
-        self._bins = math.ceil((frames - 1) * sim.dt / _BIN_SECONDS)
-        self._frames_per_bin, self._decay = (frames - 1) / self._bins, math.exp(-sim.dt / _MEMORY_SECONDS)
+    Frames are counted through all the clips, one after another.
+
+    Attributes:
+        firsts, lasts: int64 (clips,).
+    """
+
+    def __init__(self, sim: Sim, lengths: Sequence[int], fixed: int | None = None) -> None:
+        """For `setup`, with each clip's frames. With `fixed`, episodes start that many frames into a clip."""
+        firsts = np.cumsum([0, *lengths[:-1]])
+        self.firsts, self.lasts = (sim.tensor(x, torch.int64) for x in (firsts, firsts + lengths - 1))
+        edges = [
+            first + np.linspace(0, length - 1, math.ceil((length - 1) * sim.dt / _BIN_SECONDS) + 1).round()
+            for first, length in zip(firsts, lengths, strict=True)
+        ]
+        self._bin_starts = sim.tensor(np.concatenate([x[:-1] for x in edges]), torch.int64)
+        self._bin_lengths = sim.tensor(np.concatenate([np.diff(x) for x in edges]))
+        self._bins, self._lead = len(self._bin_starts), round(_LEAD_SECONDS / sim.dt)
+        self._decay = math.exp(-1 / max(_MEMORY_SECONDS / sim.dt, _MEMORY_PASSES * sum(lengths) / sim.num_envs))
         self._failures = sim.buffer("failures", self._bins, per_env=False)
         self._fixed = sim.tensor(-1 if fixed is None else fixed, torch.int64)
+        self._chosen = sim.tensor([-1] * sim.num_envs, torch.int64)
 
-    def stop_sampling(self) -> None:
-        """From now on they start at the first frame, unless another was fixed."""
-        self._fixed.clamp_(min=0)
+    def play(self, clips: Tensor | int, first: int | None = None) -> None:
+        """From now on each env plays that clip: from frame `first`, or else from the fixed one or its start."""
+        self._chosen[:] = clips
+        self._fixed.clamp_(min=0) if first is None else self._fixed.fill_(first)
+
+    @property
+    def is_sampling(self) -> Tensor:
+        """bool (num_envs,)."""
+        return self._chosen < 0
+
+    def clip_at(self, frame: Tensor) -> Tensor:
+        return torch.searchsorted(self.lasts, frame) if len(self.lasts) > 1 else torch.zeros_like(frame)
 
     def note(self, frame: Tensor, failed: Tensor) -> None:
         """Once in each step: where each env is, and whether it has failed there."""
-        bins = ((frame - self._lead).clamp(min=0) / self._frames_per_bin).long().clamp(max=self._bins - 1)
+        earlier = torch.maximum(frame - self._lead, self.firsts[self.clip_at(frame)])
+        bins = torch.searchsorted(self._bin_starts, earlier, right=True) - 1
         # Whole numbers add up to the same in any order, so a GPU's result is repeatable.
         self._failures.mul_(self._decay).add_(torch.zeros_like(self._failures).index_add_(0, bins, failed.float()))
 
     def draw(self, sim: Sim) -> Tensor:
         """int64 (num_envs,)."""
         first, anywhere, failing = _SHARES
-        failures = self._failures + 1 / self._bins  # as if there had been one, spread evenly
+        # A place fails the more often, the more it is tried. With the root, it is tried in step with its failure rate.
+        failures = self._failures.sqrt() + 1 / self._bins
         bounds = (anywhere / self._bins + failing * failures / failures.sum()).cumsum(dim=0)
         which, within = sim.uniform(0.0, 1.0, (2, sim.num_envs))
-        frame = ((torch.searchsorted(bounds, which) + within) * self._frames_per_bin).long().clamp(max=self._last)
-        return torch.where(self._fixed < 0, frame * (which < 1 - first), self._fixed)
+        bins = torch.searchsorted(bounds, which).clamp(max=self._bins - 1)
+        frame = self._bin_starts[bins] + (within * self._bin_lengths[bins]).long()
+        is_sampled = (which < 1 - first) & (self._fixed < 0)
+        any_clip = (within * len(self.lasts)).long().clamp(max=len(self.lasts) - 1)
+        clip = torch.where(self.is_sampling, torch.where(is_sampled, self.clip_at(frame), any_clip), self._chosen)
+        fixed = self.firsts[clip] + self._fixed.clamp(min=0)
+        return torch.where(self._fixed < 0, torch.where(is_sampled, frame, fixed), fixed).minimum(self.lasts[clip] - 1)

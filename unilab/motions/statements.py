@@ -63,6 +63,7 @@ def require_even_steps(path: Path, name: str, values: np.ndarray) -> None:
 
 
 def frame_rate(path: Path, given: float | None, statements: Statements, frames: int) -> float:
+    """The one that the file states, or else the one that is `given`."""
     rates = [_rate(path, topic, text) for topic, text in statements if topic in ("fps", "dt")]
     if not rates and given is None:
         advice = "Give the one at which it was recorded, such as task.motion_fps=30 or task.motion_fps=60."
@@ -72,11 +73,6 @@ def frame_rate(path: Path, given: float | None, statements: Statements, frames: 
     for other in rates:
         if not math.isclose(other, own, rel_tol=5e-3):
             raise ConfigError(f"{path} states both {own:g} and {other:g} frames a second. Remove the wrong one.")
-    if given is not None and not math.isclose(given, own, rel_tol=5e-3):
-        raise ConfigError(
-            f"{path} states {own:g} frames a second, but task.motion_fps={given:g}. Set that to null, or correct the "
-            "file."
-        )
     require_short(path, frames, own)
     return own
 

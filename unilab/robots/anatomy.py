@@ -178,25 +178,28 @@ def sole_span(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> 
     return -back, front
 
 
-def _furthest(model: mujoco.MjModel, data: mujoco.MjData, geom: int, direction: np.ndarray) -> float:
-    """How far a geom reaches from the world's origin, along a unit vector."""
-    way, size, kind = (
-        direction @ data.geom_xmat[geom].reshape(3, 3),
-        model.geom_size[geom],
-        _GEOM(model.geom_type[geom]),
-    )
+def reaches(model: mujoco.MjModel, geom: int, ways: np.ndarray) -> np.ndarray:
+    """How far a geom reaches from its centre along unit vectors, (..., 3), which are in its own frame."""
+    size, kind = model.geom_size[geom], _GEOM(model.geom_type[geom])
     if kind in (_GEOM.mjGEOM_MESH, _GEOM.mjGEOM_SDF):
         mesh = model.geom_dataid[geom]
-        reach = (model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]] @ way).max()
-    else:
-        reach = {
-            _GEOM.mjGEOM_SPHERE: size[0],
-            _GEOM.mjGEOM_CAPSULE: size[0] + size[1] * abs(way[2]),
-            _GEOM.mjGEOM_CYLINDER: size[0] * np.hypot(*way[:2]) + size[1] * abs(way[2]),
-            _GEOM.mjGEOM_ELLIPSOID: np.linalg.norm(size * way),
-            _GEOM.mjGEOM_BOX: size @ np.abs(way),
-        }[kind]
-    return float(data.geom_xpos[geom] @ direction + reach)
+        return np.asarray((ways @ model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]].T).max(-1))
+    across, along = np.linalg.norm(ways[..., :2], axis=-1), np.abs(ways[..., 2])
+    by_kind = {
+        _GEOM.mjGEOM_SPHERE: np.full_like(along, size[0]),
+        _GEOM.mjGEOM_CAPSULE: size[0] + size[1] * along,
+        _GEOM.mjGEOM_CYLINDER: size[0] * across + size[1] * along,
+        _GEOM.mjGEOM_ELLIPSOID: np.linalg.norm(size * ways, axis=-1),
+        _GEOM.mjGEOM_BOX: np.abs(ways) @ size,
+    }
+    return np.asarray(by_kind[kind])
+
+
+def _furthest(model: mujoco.MjModel, data: mujoco.MjData, geom: int, direction: np.ndarray) -> float:
+    """How far a geom reaches from the world's origin, along a unit vector."""
+    return float(
+        data.geom_xpos[geom] @ direction + reaches(model, geom, direction @ data.geom_xmat[geom].reshape(3, 3))
+    )
 
 
 def looped_joints(model: mujoco.MjModel) -> set[int]:

@@ -3,6 +3,8 @@
 import mujoco
 import numpy as np
 
+from unilab.common.mjmodel import texts
+
 _POSE, _SPEED, _FITTED = "unilab_pose/", "unilab_speed_limit/", "unilab_fitted/"
 
 
@@ -16,12 +18,7 @@ def has_name(scene: mujoco.MjSpec, prefix: str, key: str) -> bool:
 
 def read_names(model: mujoco.MjModel, key: str) -> dict[str, str]:
     """By the robots' prefixes."""
-    names, start = {}, f"unilab_{key}/"
-    for index in range(model.ntext):
-        if (label := mujoco.mj_id2name(model, mujoco.mjtObj.mjOBJ_TEXT, index)).startswith(start):
-            text = model.text_data[model.text_adr[index] :][: model.text_size[index] - 1]
-            names[label.removeprefix(start)] = bytes(text).decode()
-    return names
+    return texts(model, f"unilab_{key}/")
 
 
 def write_pose(scene: mujoco.MjSpec, joint: str, qpos: np.ndarray) -> None:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import mujoco
@@ -13,6 +13,7 @@ import viser
 from matplotlib import color_sequences
 from matplotlib.colors import to_hex
 
+from unilab.env.playlist import Playlist
 from unilab.env.torch_env import TorchEnv
 
 _PLOT_SECONDS = 5.0
@@ -63,6 +64,37 @@ def _slider(gui: viser.GuiApi, name: str, low: float, high: float) -> viser.GuiS
     """It always reaches zero."""
     low, high = round(min(low, 0.0), 2), round(max(high, 0.0), 2)
     return gui.add_slider(name, low, max(high, low + 0.01), 0.01, 0.0)
+
+
+class ClipChoice:
+    """A list of the task's clips, and a slider that shows the time in one and jumps to another."""
+
+    def __init__(self, gui: viser.GuiApi, playlist: Playlist, restart: Callable[[], None]) -> None:
+        self._playlist, self._restart, self._names = playlist, restart, list(playlist.seconds)
+        self._wanted: tuple[int, float] | None = None
+        with gui.add_folder("Motion"):
+            self.clip = gui.add_dropdown("Clip", self._names)
+            self.time = gui.add_slider("Time, s", 0.0, self._length(self._names[0]), 0.1, 0.0)
+        self.clip.on_update(lambda event: self._want(event, 0.0))
+        self.time.on_update(lambda event: self._want(event, self.time.value))
+
+    def update(self, index: int) -> None:
+        wanted, self._wanted = self._wanted, None
+        if wanted:
+            self._playlist.play(*wanted)
+            self._restart()
+            self._playlist.play(wanted[0], 0.0)  # the episodes after that play all of it
+        clip, seconds = (x[index].item() for x in self._playlist.place())
+        if not self._wanted:
+            self.clip.value = self._names[int(clip)]
+            self.time.max, self.time.value = self._length(self.clip.value), round(seconds, 1)
+
+    def _want(self, event: viser.GuiEvent, seconds: float) -> None:
+        if event.client:  # and not `update`
+            self._wanted = self._names.index(self.clip.value), seconds
+
+    def _length(self, name: str) -> float:
+        return math.ceil(10 * self._playlist.seconds[name]) / 10
 
 
 def push(env: TorchEnv, index: int, speed: float) -> None:

@@ -14,7 +14,7 @@ from mjviser import ViserMujocoScene
 
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.viewing.markers import copy_markers, shapes_of
-from unilab.viewing.panels import Plot, Steering, push
+from unilab.viewing.panels import ClipChoice, Plot, Steering, push
 from unilab.viewing.pose import copy_pose, roaming_body, set_pose, viewing_distance
 from unilab.viewing.scene_layers import GhostLayer, MarkerLayer
 
@@ -85,6 +85,8 @@ class Viewer:
             speed = gui.add_slider("Push, m/s", 0.1, 3.0, 0.1, 0.5)
             button("Push", lambda: push(env, self._index, speed.value))
         self._steering = Steering(gui, env) if Steering.suits(env) else None
+        playlist = env.task.playlist(env.sim)
+        self.clips = playlist and ClipChoice(gui, playlist, reset)
         self.plots = {
             kind: Plot(gui, title, env.dt) for kind, title in {"metric/": "Metrics", "reward/": "Rewards"}.items()
         }
@@ -115,6 +117,8 @@ class Viewer:
             self._requests.get()()
         if self._steering:
             self._steering.update(index)
+        if self.clips:
+            self.clips.update(index)
         if self._run and self._follow and self._follow.value:
             self._run.load_latest()
 

@@ -33,6 +33,7 @@ class StepContext:
         reward_weights: The weights of the terms that were asked for so far, each of shape ().
         after_physics: What the task's parts do in each step, before its `measure`.
         after_reset: What they do after its `reset`, given the mask.
+        on_input: What `sim.controller_input` does.
         agents: Each agent's action columns, by its name.
         longest_delay: Of an action, in steps.
         is_set_up: The task's `setup` is over.
@@ -55,6 +56,7 @@ class StepContext:
         self.reads_total_steps = self.is_set_up = self.is_built = self.drops_writes = False
         self.after_physics: list[Callable[[], None]] = []
         self.after_reset: list[Callable[[Tensor], None]] = []
+        self.on_input: Callable[[str, Tensor], Tensor] = lambda name, values: values
         self.longest_delay = 0
         self._write_counts: dict[str, int] = {}
         self._phase: str | None = None

@@ -18,6 +18,7 @@ from torch import Tensor
 from unilab.common.files import refusing_long_paths, require_version
 from unilab.config.learner_settings import NETWORKS
 from unilab.config.validation import Settings
+from unilab.env.assets import load_assets
 from unilab.env.layout import PlainLayout
 from unilab.env.model_files import load_model
 from unilab.env.saved_state import EnvState
@@ -95,7 +96,9 @@ class Checkpoint:
 
     def model(self) -> mujoco.MjModel:
         try:
-            return load_model(self.files.__getitem__, self.run["versions"]["mujoco"])
+            model = load_model(self.files.__getitem__, self.run["versions"]["mujoco"])
+            load_assets(model, self.path.parent)
+            return model
         except (OSError, EOFError, KeyError, ValueError, zlib.error) as error:
             raise ConfigError(
                 f"Cannot read the run's model for {self.path}: {error}. Restore it from a copy."

@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +16,7 @@ import filelock
 import yaml
 
 from unilab.common.files import replacing
+from unilab.env.assets import FOLDER, Asset
 from unilab.errors import ConfigError, TrainingError
 from unilab.learning.runs.checkpoint import RUN_VERSION, Checkpoint, checkpoints_in
 
@@ -88,7 +89,7 @@ class RunFolder:
             way_out = way_out if checkpoints_in(path) else "run the same command again"
             raise TrainingError(f"Cannot write {path / what}: {cause}. Free some space, then {way_out}.") from None
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+    def save(self, checkpoint: Checkpoint, keep: int, assets: Sequence[Asset] = ()) -> None:
         """All files are written before any takes its place, and older checkpoints go only after that."""
         name = f"checkpoint_{checkpoint.iteration:06d}.pt"
         record = {"version": RUN_VERSION, **checkpoint.run, **checkpoint.layout}
@@ -100,6 +101,10 @@ class RunFolder:
         def work(folder: Path) -> None:
             for abandoned in folder.glob("*.pt.partial"):
                 abandoned.unlink()
+            for asset in (x for x in assets if not (folder / FOLDER / x.digest).exists()):
+                (folder / FOLDER).mkdir(exist_ok=True)
+                with replacing(folder / FOLDER / asset.digest) as partial:
+                    partial.write_bytes(asset.data)
             copies = {key: contents for key, contents in checkpoint.files.items() if not (folder / key).exists()}
             with contextlib.ExitStack() as stack:
                 for key, contents in (copies | {key: text.encode() for key, text in texts.items()}).items():
@@ -124,10 +129,11 @@ class RunFolder:
 
 
 def require_unused(run_dir: str | None) -> None:
-    """A lock and partly written files are all that a start leaves if it fails before its first checkpoint."""
+    """A lock, assets and partly written files are all that a start leaves if it fails before its first checkpoint."""
     if not run_dir or not (folder := Path(run_dir).expanduser()).exists():
         return
-    if folder.is_file() or any(x.name != ".lock" and x.suffix != ".partial" for x in folder.iterdir()):
+    left = (".lock", FOLDER) if (folder / ".lock").exists() else ()
+    if folder.is_file() or any(x.name not in left and x.suffix != ".partial" for x in folder.iterdir()):
         resume = ", or resume that run with resume=" if folder.is_dir() and checkpoints_in(folder) else ""
         raise ConfigError(
             f"run_dir={run_dir} exists and is not empty, and a run never overwrites. Choose a new folder{resume}."

@@ -20,8 +20,9 @@ from unilab.tasks.parts.joystick import Joystick
 from unilab.tasks.parts.legged_mirror import LeggedMirror
 from unilab.tasks.parts.legged_task import LeggedTask
 from unilab.tasks.parts.noise import MovingAverages, Noise, noisy
+from unilab.tasks.parts.odometry import Odometry
 from unilab.tasks.parts.pushes import push
-from unilab.tasks.parts.reference import Reference, add_motion
+from unilab.tasks.parts.reference import Reference, Row, add_motion
 from unilab.tasks.parts.standing_start import StandingStart
 from unilab.tasks.parts.terrain import Curriculum, Terrain
 
@@ -41,9 +42,11 @@ __all__ = [
     "MovingAverages",
     "Noise",
     "NotSymmetricError",
+    "Odometry",
     "Positive",
     "Range",
     "Reference",
+    "Row",
     "StandingStart",
     "StartSampler",
     "Terrain",

@@ -15,6 +15,7 @@ from unilab.robots.legged.sensors import IMU, soles_of
 from unilab.tasks.parts.legged_task import LeggedTask
 
 _MAX_FOOT_GAP = 0.05  # between a sole and its partner's image, as a share of the height
+_VECTOR, _QUAT = (1, -1, 1), (1, -1, 1, -1)  # the signs of a mirror image
 
 
 class LeggedMirror:
@@ -42,25 +43,30 @@ class LeggedMirror:
         compare_soles(model, stand, model.site_bodyid[soles_of(model)].tolist(), self.feet)
         require_even_randomization(model, stand, model.body(task.base).id, stand.site(IMU).xpos, task.randomize)
 
+    def qpos(self, qpos: Tensor) -> Tensor:
+        """(n, nq): the driven joints and the free bodies mirrored in y = 0, and NaN for the rest."""
+        model, stand, image = self._sim.model, qpos.new_tensor(self._stand.qpos), torch.full_like(qpos, torch.nan)
+        positions = model.jnt_qposadr[self._ids]
+        image[:, positions] = (
+            stand[positions] + qpos.new_tensor(self._signs) * (qpos - stand)[:, positions[self._order]]
+        )
+        for at in model.jnt_qposadr[model.jnt_type == mujoco.mjtJoint.mjJNT_FREE]:
+            upright = stand[at + 3 : at + 7]
+            turn = rotations.multiply(qpos[:, at + 3 : at + 7], rotations.inverse(upright)) * qpos.new_tensor(_QUAT)
+            image[:, at : at + 3] = qpos[:, at : at + 3] * qpos.new_tensor(_VECTOR)
+            image[:, at + 3 : at + 7] = rotations.multiply(turn, upright.expand_as(turn))
+        return image
+
     def state(self) -> dict[str, Tensor]:
-        """For `mirror_state`: the driven joints, the free bodies and the forces on those, mirrored in y = 0."""
-        sim, model, stand = self._sim, self._sim.model, self._sim.tensor(self._stand.qpos)
-        qpos, qvel = torch.full_like(sim.qpos, torch.nan), torch.full_like(sim.qvel, torch.nan)
-        positions, dofs, signs = model.jnt_qposadr[self._ids], model.jnt_dofadr[self._ids], sim.tensor(self._signs)
-        qpos[:, positions] = stand[positions] + signs * (sim.qpos - stand)[:, positions[self._order]]
-        qvel[:, dofs] = signs * sim.qvel[:, dofs[self._order]]
-        forces = torch.full_like(sim.xfrc_applied, torch.nan)
-        vector, rotation, quat = sim.tensor([1, -1, 1]), sim.tensor([-1, 1, -1]), sim.tensor([1, -1, 1, -1])
+        """For `mirror_state`: likewise `qpos`, `qvel` and the forces on the free bodies."""
+        sim, model = self._sim, self._sim.model
+        qvel, forces = torch.full_like(sim.qvel, torch.nan), torch.full_like(sim.xfrc_applied, torch.nan)
+        dofs, vector, rotation = model.jnt_dofadr[self._ids], sim.tensor(_VECTOR), sim.tensor(_QUAT[1:])
+        qvel[:, dofs] = sim.tensor(self._signs) * sim.qvel[:, dofs[self._order]]
         for joint in np.flatnonzero(model.jnt_type == mujoco.mjtJoint.mjJNT_FREE):
-            at, dof = model.jnt_qposadr[joint], model.jnt_dofadr[joint]
-            upright, spin = stand[at + 3 : at + 7], sim.qvel[:, dof + 3 : dof + 6]  # which is in the body's own frame
-            turn = rotations.multiply(sim.qpos[:, at + 3 : at + 7], rotations.inverse(upright))
-            qpos[:, at : at + 7] = torch.cat(
-                [sim.qpos[:, at : at + 3] * vector, rotations.multiply(turn * quat, upright.expand_as(turn))], 1
-            )
-            spin = rotations.unrotate(upright, rotations.rotate(upright, spin) * rotation)
+            at, dof, body = model.jnt_qposadr[joint], model.jnt_dofadr[joint], model.jnt_bodyid[joint]
+            upright, spin = sim.tensor(self._stand.qpos[at + 3 : at + 7]), sim.qvel[:, dof + 3 : dof + 6]
+            spin = rotations.unrotate(upright, rotations.rotate(upright, spin) * rotation)  # in the body's own frame
             qvel[:, dof : dof + 6] = torch.cat([sim.qvel[:, dof : dof + 3] * vector, spin], dim=1)
-            forces[:, model.jnt_bodyid[joint]] = sim.xfrc_applied[:, model.jnt_bodyid[joint]] * torch.cat(
-                [vector, rotation]
-            )
-        return {"qpos": qpos, "qvel": qvel, "xfrc_applied": forces}
+            forces[:, body] = sim.xfrc_applied[:, body] * torch.cat([vector, rotation])
+        return {"qpos": self.qpos(sim.qpos), "qvel": qvel, "xfrc_applied": forces}

@@ -1,7 +1,10 @@
-"""The motion that a legged robot is to perform: in its scene, and as tables on the device."""
+"""The motions that a legged robot is to perform: in its scene, and as tables on the device."""
 
+import hashlib
+import itertools
 import logging
-from pathlib import Path
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import mujoco
@@ -9,166 +12,274 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unilab.common.memory import require_memory
+from unilab.env.model_files import model_bytes
+from unilab.env.playlist import Playlist
 from unilab.env.scene import compile_model, stored_model
 from unilab.env.sim import Sim
+from unilab.env.symmetry import NotSymmetricError
 from unilab.errors import ConfigError
 from unilab.motions.demo_motion import demo_motion
+from unilab.motions.files import Files, in_full
+from unilab.motions.library import FrameRates, Library, read_library, skeleton_of
 from unilab.motions.motion import Motion
-from unilab.motions.notes import base_notes, broken_limits
+from unilab.motions.notes import limit_notes
 from unilab.motions.recording import QuatOrder
-from unilab.motions.skeleton import Skeleton
-from unilab.robots import motors
-from unilab.robots.legged.scene import STAND
-from unilab.robots.legged.sensors import soles_of
-from unilab.robots.names import PerJoint, per_joint, select
-from unilab.robots.rotations import difference, unrotate
+from unilab.motions.start_sampler import StartSampler
+from unilab.motions.stored import StoredMotions
+from unilab.motions.tables import FAR_AHEAD, LOOK_AHEAD, Recipe, Tables
+from unilab.robots.names import PerJoint, select
+from unilab.robots.rotations import inverse, multiply
 from unilab.tasks.parts.height_map import HeightMap
+from unilab.tasks.parts.legged_mirror import LeggedMirror
 from unilab.tasks.parts.legged_task import LeggedTask
 
 log = logging.getLogger(__name__)
 
-LOOK_AHEAD = (0.1, 0.3)  # s
-
-_CLEARANCE = 1e-5  # m, at a start. With none, rounding decides which feet touch, and each engine decides otherwise
-_USUAL_MAX_SPEED = 30.0  # rad/s
+_shared: weakref.WeakValueDictionary[object, Tables] = weakref.WeakValueDictionary()  # with trials and evaluations
 
 
 def add_motion(
     spec: mujoco.MjSpec,
     task: LeggedTask,
-    file: str | None,
-    fps: float | None = None,
+    files: Files | None,
+    fps: FrameRates = None,
     quat_order: QuatOrder | None = None,
     bodies: list[str] | None = None,
-) -> tuple[float, list[str]]:
-    """For `build`: put a motion into the scene, so that a run needs no file. With no `file`, one is generated.
+) -> tuple[str | list[str] | None, float, list[str]]:
+    """For `build`: put motions into the scene, so that a run needs no file. With no `files`, one is generated.
 
-    Returns its seconds, and the bodies to track: those that match `bodies`, or the usual ones.
+    Returns the files' full paths, the longest clip's seconds, and the bodies to track: those that match `bodies`, or
+    the usual ones.
     """
-    robot, dt = _skeleton(compile_model(spec), task.base), task.sim_dt * task.decimation
-    source, run = repr((file, fps, quat_order, robot.names)), stored_model()
-    motion = Motion.stored_in(run, source) if run else None
-    if motion is None and file:
-        motion = Motion.read(Path(file), fps, quat_order, robot, dt)
-    elif motion is None and (fps or quat_order):
-        setting = f"task.motion_fps={fps:g}" if fps else "task.motion_quat_order"
+    robot, dt = skeleton_of(compile_model(spec), task.base), task.sim_dt * task.decimation
+    paths, run = None if files is None else in_full(files), stored_model()
+    source, stored = repr((paths, fps, quat_order, robot.names)), run and StoredMotions.of(run)
+    if run and stored and stored.source == source:
+        stored = stored.copy(run, spec)
+    elif paths:
+        stored = StoredMotions.add(spec, library := read_library(paths, fps, quat_order, robot, dt), source)
+        _describe(library)
+    elif fps or quat_order:
+        setting = f"task.motion_fps={fps}" if fps else "task.motion_quat_order"
         raise ConfigError(f"{setting} is for a file. Name it with task.motion=FILE.")
-    motion = (motion or demo_motion(robot, len(task.feet), task.height)).resampled(robot, dt)
-    motion.store(spec, source)
-    log.info("The motion lasts %.2f s: %s.", motion.seconds, "; ".join(motion.changes))
+    else:
+        library = {"generated": demo_motion(robot, len(task.feet), task.height).resampled(robot, dt)}
+        stored = StoredMotions.add(spec, library, source)
+        _describe(library)
     names, usual = ([robot.model.body(body).name for body in x] for x in (robot.bodies, robot.key_bodies()))
-    return motion.seconds, select(bodies or usual, names, "task.bodies", "body of the robot")
+    return paths, stored.longest, select(bodies or usual, names, "task.bodies", "body of the robot")
+
+
+def _describe(library: Library) -> None:
+    first, seconds = next(iter(library.values())), [x.seconds for x in library.values()]
+    if len(library) == 1:
+        log.info("The motion lasts %.2f s: %s.", first.seconds, "; ".join(first.changes))
+    else:
+        text = "The %d clips last %.1f minutes, from %.1f to %.1f s each. Each was resampled, and set on the ground."
+        log.info(text, len(library), sum(seconds) / 60, min(seconds), max(seconds))
+
+
+class Row:
+    """One frame of the motion for each env. Each tensor is (num_envs, ...)."""
+
+    joints: Tensor
+    """The positions of the driven joints."""
+    targets: Tensor
+    """What the servos need to take those to the next frame."""
+    base_position: Tensor
+    base_quat: Tensor
+    linear_velocity: Tensor
+    """In the world."""
+    angular_velocity: Tensor
+    """In the base's frame, as are the next two."""
+    own_velocity: Tensor
+    feet_from_base: Tensor
+    points: Tensor
+    """The positions of the tracked bodies and then of the feet, less the base's x and y."""
+    pose_now: Tensor
+    """For a policy, as are the next two. None depends on the place or the heading."""
+    pose_ahead: Tensor
+    steps_ahead: Tensor
 
 
 class Reference:
-    """For `setup`: the motion that `add_motion` added, which all envs share. Each tensor is (frames, ...).
+    """For `setup`: the clips that `add_motion` added, and each env's place in them.
 
     Attributes:
-        qpos, qvel: The whole scene's.
-        start_qpos: Within the joints' ranges, and out of the ground.
-        base_position, base_quat, linear_velocity: In the world. `angular_velocity` is in the base's frame.
-        own_velocity, feet_from_base: The base's linear velocity, and the feet's positions, in the base's frame.
-        bodies, feet: Their positions, (frames, n, 3), less the base's x and y.
-        joints: The positions of the driven joints.
-        targets: What the servos need to take these joints to the next frame, if nothing touches the robot.
-        preview: What a policy is told of the motion, by name. None of it depends on the place or the heading.
-            Each part starts with a column for each driven joint.
-        lowest: Not by frame, but by the name of each of the robot's bodies: its least height above the ground.
-        last_frame, seconds: Of the motion.
+        seconds: Of each clip, by its name.
+        is_mirrored: Half of the envs get mirror images in training.
+        lowest: By the name of each of the robot's bodies: its least height above the ground, in any clip.
+        foot_travel: How far the feet move in all clips together, in m.
         size: Of the robot, in m.
     """
 
-    def __init__(self, sim: Sim, task: LeggedTask, bodies: list[str]) -> None:
-        self._sim, self._robot = sim, _skeleton(sim.model, task.base)
-        if (motion := Motion.stored_in(sim.model)) is None:
+    def __init__(
+        self,
+        sim: Sim,
+        task: LeggedTask,
+        bodies: list[str],
+        start_at: float | None = None,
+        mirror: bool | None = None,
+        lead: float | None = 0.0,
+    ) -> None:
+        """With `mirror=None`, a library is mirrored if it can be. `lead` is as in `Tracking`."""
+        self._sim, self._robot, self._root = sim, skeleton_of(sim.model, task.base), task.root_joint(sim)
+        library, robot, ground = self._library(), self._robot, HeightMap(sim)
+        self.seconds, self.size = {name: x.seconds for name, x in library.items()}, robot.size
+        lengths, first = [len(x.frames) for x in library.values()], start_at and round(min(start_at / sim.dt, 2**60))
+        for name in (x for x in library if first and first >= len(library[x].frames) - 1):
+            whose = f"the end of {name}" if len(library) > 1 else "the motion's end"
+            raise ConfigError(f"task.start_at={start_at:g} is not before {whose}, {self.seconds[name]:g} s.")
+        self.starts, self._count = StartSampler(sim, lengths, None if first is None else int(first)), sum(lengths)
+
+        heights = ground(sim.tensor(np.array([x.frames[0, :2] for x in library.values()]))).tolist()
+        if max(heights) - min(heights) > 1e-3:
+            raise ConfigError(
+                f"The clips start on ground from {min(heights):.3f} to {max(heights):.3f} m high. Give them one level."
+            )
+        images = (
+            self._images(task, library, ground, mirror) if mirror or (mirror is None and len(library) > 1) else None
+        )
+        self.is_mirrored, gains = images is not None, [tuple(task.by_joint(x)) for x in (task.kp, task.kd)]
+        recipe = Recipe(tuple(task.joints), tuple(bodies), gains[0], gains[1], heights[0], lead)
+        key = hashlib.sha256(model_bytes(sim.model)).digest(), recipe, sim.dt, sim.device, self.is_mirrored
+        if (tables := _shared.get(key)) is None:
+            count = self._count * (1 + self.is_mirrored)
+            width = 2 * sim.model.nq + 4 * len(task.joints) + 3 * len(bodies) + 18 * len(task.feet) + 50
+            require_memory(count, 4 * width, sim.device, setting="task.motion's frames")
+            tables = _shared[key] = Tables(
+                robot, recipe, itertools.chain(library.values(), images or ()), count, sim.device
+            )
+        self._tables, self.foot_travel = tables, tables.foot_travel / (1 + self.is_mirrored)
+        self.lowest = {sim.model.body(body).name: float(tables.lowest[body]) for body in robot.bodies}
+
+        self._first = sim.buffer("first_frame", dtype=torch.int64)  # in the tables, whose second half is mirrored
+        self._image_offsets = sim.tensor(np.arange(sim.num_envs) % 2 * self.is_mirrored * self._count, torch.int64)
+        ranges = np.tile([[-np.inf], [np.inf]], sim.model.nq)
+        ranges[:, robot.qpos] = robot.ranges()
+        self._low, self._high = sim.tensor(ranges)
+        self._up, self._yaw = sim.tensor(np.eye(sim.model.nq)[robot.qpos.start + 2]), sim.tensor([1, 0, 0, 1])
+        self._heading = sim.buffer("heading", 4) if len(library) > 1 else None
+
+    def _library(self) -> Library:
+        if (stored := StoredMotions.of(self._sim.model)) is None:
             raise ConfigError("The scene has no motion. Call add_motion() in build().")
-        self._motion = motion = motion.resampled(robot := self._robot, sim.dt)
-        self.last_frame, self.seconds, self.size = len(motion.frames) - 1, motion.seconds, robot.size
-        ground, sites = float(HeightMap(sim)(sim.tensor(motion.frames[0, :2]))), soles_of(sim.model)
-        kp, kd, num_feet = np.array(task.by_joint(task.kp)), np.array(task.by_joint(task.kd)), len(sites)
-        model, data, count = robot.model, robot.data, len(motion.frames)
-        frames, qvel = motion.frames + ground * np.eye(motion.frames.shape[1])[2], motion.velocities(robot)
-        joints, points = [model.joint(name).id for name in task.joints], [model.body(name).id for name in bodies]
-        dofs = model.jnt_dofadr[joints]
-        places, bias = np.zeros((count, len(points) + num_feet, 3)), np.zeros((count, model.nv))
-        starts, lowest = frames.clip(*robot.ranges()), np.full(model.nbody, np.inf)
-        for index, frame in enumerate(frames):
-            robot.pose(frame)
-            places[index] = np.r_[data.xpos[points], data.site_xpos[sites]] - [*frame[:2], 0]
-            np.minimum(lowest, data.xpos[:, 2] - ground, out=lowest)
-            starts[index, 2] += max(0.0, ground + _CLEARANCE - robot.lowest_point())
-            data.qvel[:] = qvel[index]
-            mujoco.mj_comPos(model, data)
-            mujoco.mj_comVel(model, data)
-            mujoco.mj_rne(model, data, 0, bias[index])
-        self.lowest = {model.body(body).name: float(lowest[body]) for body in robot.bodies}
+        return {name: x.resampled(self._robot, self._sim.dt, name) for name, x in stored.read(self._sim.model).items()}
 
-        def later(values: Tensor, seconds: float) -> Tensor:
-            return values[(torch.arange(count) + round(seconds / sim.dt)).clamp(max=count - 1)]
+    def _images(
+        self, task: LeggedTask, library: Library, ground: HeightMap, must: bool | None
+    ) -> Iterator[Motion] | None:
+        robot, sim = self._robot, self._sim
+        try:
+            if ground.level is None or sim.model.nq > len(robot.standing):
+                raise NotSymmetricError("the scene has more than the robot and a level floor")
+            if len(task.joints) < len(robot.joints):
+                raise NotSymmetricError("some of the robot's joints are not driven")
+            mirror = LeggedMirror(sim, task)
+        except NotSymmetricError as cause:
+            if must:
+                raise ConfigError(f"The motion cannot be mirrored, since {cause}. Set task.mirror=null.") from None
+            log.info("The clips are not mirrored, since %s.", cause)
+            return None
+        return (Motion(mirror.qpos(torch.tensor(x.frames)).numpy(), x.dt) for x in library.values())
 
-        qpos = robot.in_scene(frames)
-        angles = qpos[:, model.jnt_qposadr[joints]]
-        change = np.diff(angles, axis=0, append=angles[-1:])
-        torques = bias[:, dofs] + (kd + model.dof_damping[dofs]) * change / sim.dt
-        self.targets = sim.tensor(angles + change / 2 + torques / kp)
-        self.qpos, self.qvel, self.start_qpos, self.joints = map(
-            sim.tensor, (qpos, qvel, robot.in_scene(starts), angles)
-        )
-        self.base_position, self.base_quat = self.qpos[:, robot.qpos][:, :7].split([3, 4], dim=1)
-        self.linear_velocity, self.angular_velocity = self.qvel[:, robot.qvel][:, :6].split(3, dim=1)
-        self.bodies, self.feet = sim.tensor(places).split([len(points), num_feet], dim=1)
-        self.own_velocity = unrotate(self.base_quat, self.linear_velocity)
-        above_origin = self.base_position * sim.tensor([0, 0, 1])
-        self.feet_from_base = unrotate(self.base_quat[:, None], self.feet - above_origin[:, None])
+    # Where each env is.
 
-        position, quat, feet = (
-            torch.tensor(frames[:, :3]),
-            torch.tensor(frames[:, 3:7]),
-            torch.tensor(places[:, -num_feet:, 2]),
-        )
-        velocity, spin = torch.tensor(qvel[:, robot.qvel][:, :6]).split(3, dim=1)
-        up, pose = unrotate(quat, torch.eye(3, dtype=torch.float64)[2]), torch.tensor(angles)
-        now = [pose, position[:, 2:] - ground, up, unrotate(quat, velocity), spin, feet - ground]
-        ahead = [later(pose, LOOK_AHEAD[0]) - pose]
-        for seconds in LOOK_AHEAD:
-            moves = later(position, seconds) - position, difference(later(quat, seconds), quat)
-            ahead += [*(unrotate(quat, x) for x in moves), later(feet, seconds) - feet]
-        self.preview = {
-            "reference": sim.tensor(torch.cat(now, dim=1)),
-            "reference_ahead": sim.tensor(torch.cat(ahead, dim=1)),
-        }
+    def clip(self) -> Tensor:
+        """int64 (num_envs,): an index into `seconds`."""
+        return self.starts.clip_at(self._first % self._count)
 
-    def beside(self, frame: Tensor, position: Tensor) -> Tensor:
+    def frame(self) -> Tensor:
+        """int64 (num_envs,): how far into its clip, in control steps."""
+        return self._index() % self._count - self.starts.firsts[self.clip()]
+
+    def is_at_end(self) -> Tensor:
+        return self._sim.episode_step >= self._steps_left()
+
+    def now(self) -> Row:
+        """With one clip, a controller holds these for all frames. With several, they are its input "reference"."""
+        rows = self._tables.rows.index_select(0, self._index())
+        return self._as_row(rows if self._heading is None else self._sim.controller_input("reference", rows))
+
+    def aligned(self, quat: Tensor) -> Tensor:
+        """An IMU's orientation in the motion's world. A real one may have any heading when the motion starts."""
+        return quat if self._heading is None else multiply(self._heading, quat)
+
+    def _steps_left(self) -> Tensor:
+        """At the episode's start."""
+        return self.starts.lasts[self.clip()] - self._first % self._count
+
+    def _index(self) -> Tensor:
+        return self._first + self._sim.episode_step.minimum(self._steps_left())
+
+    def _as_row(self, rows: Tensor) -> Row:
+        row, shapes = Row(), self._tables.shapes
+        for (name, shape), x in zip(
+            shapes.items(), rows.split([int(np.prod(x)) for x in shapes.values()], 1), strict=True
+        ):
+            setattr(row, name, x.unflatten(1, shape) if len(shape) > 1 else x)
+        return row
+
+    def _state(self, index: Tensor) -> tuple[Tensor, ...]:
+        model = self._sim.model
+        return tuple(self._tables.states.index_select(0, index).split([model.nq, model.nv, 1], dim=1))
+
+    # For the task's methods.
+
+    def note_failures(self, failed: Tensor) -> None:
+        """For `advance`: later episodes start more often before these places."""
+        self.starts.note(self._index() % self._count, failed)
+
+    def reset(self, mask: Tensor) -> None:
+        """Choose a clip and a frame, and start in its state: within the joints' ranges, and out of the ground."""
+        sim = self._sim
+        drawn = self.starts.draw(sim) + self._image_offsets * self.starts.is_sampling
+        self._first.copy_(torch.where(mask, drawn, self._first))
+        qpos, qvel, lift = self._state(self._first)
+        sim.write("qpos", qpos.clamp(self._low, self._high) + lift * self._up, mask)
+        sim.write("qvel", qvel, mask)
+        if self._heading is not None:
+            turn = multiply(self.now().base_quat, inverse(sim.joint(self._root).qpos[:, 3:])) * self._yaw
+            self._heading.copy_(torch.where(mask[:, None], torch.nn.functional.normalize(turn), self._heading))
+
+    def mirror_state(self) -> dict[str, Tensor]:
+        """For `mirror_state`: each env's place in the mirror image of its clip."""
+        heading = {} if self._heading is None else {"heading": self._heading * self._sim.tensor([1, -1, 1, -1])}
+        return heading | {"first_frame": (self._first + self._count) % (2 * self._count)}
+
+    def playlist(self) -> Playlist:
+        """For `playlist`."""
+
+        def play(clips: Tensor | int, seconds: float | None = None) -> None:
+            self.starts.play(clips, None if seconds is None else round(seconds / self._sim.dt))
+
+        def inputs(clip: int) -> Tensor:
+            return self._tables.rows[int(self.starts.firsts[clip]) : int(self.starts.lasts[clip]) + 1]
+
+        return Playlist(self.seconds, play, lambda: (self.clip(), self.frame() * self._sim.dt), inputs)
+
+    def beside(self, position: Tensor) -> Tensor:
         """For a `Ghost`: the scene's `qpos` in each env's frame, with the base at the x and y of `position`."""
-        qpos = self.qpos[frame]
+        qpos = self._state(self._index())[0]
         qpos.narrow(1, self._robot.qpos.start, 2).copy_(position[:, :2])
         return qpos
 
     def notes(self, max_joint_speed: PerJoint | None) -> list[str]:
-        """For `check_notes`: where the motion asks too much. By default a joint may move at its motor's top speed."""
-        model, speeds, frames = self._sim.model, {}, self._motion.frames
-        for actuator in map(model.actuator, range(model.nactuator)):
-            is_limited = actuator.gaintype[0] == mujoco.mjtGain.mjGAIN_DCMOTOR and motors.top_speed(actuator.gainprm)
-            speeds[model.joint(actuator.trnid[0]).name] = is_limited or _USUAL_MAX_SPEED
-        speeds = per_joint(max_joint_speed, speeds, "task.max_joint_speed")
-        found = broken_limits(self._robot, frames, self._sim.dt, speeds) + base_notes(self._robot, frames, self._sim.dt)
-        return found or [f"The motion, of {self.seconds:.2f} s, keeps to the joints' ranges and speeds."]
+        """For `check_notes`: where the clips ask too much. By default a joint may move at its motor's top speed."""
+        return limit_notes(self._robot, self._library(), max_joint_speed)
 
-    def tables(self) -> dict[str, list[list[float]]]:
-        """For `export_metadata`: "qpos", "qvel" and "targets"."""
-        return {name: _rows(getattr(self, name)) for name in ("qpos", "qvel", "targets")}
+    def describe(self) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+        """For `export_metadata`: "qpos", "qvel" and "targets", and what the terms mean. A library has no tables."""
+        row, is_one = self._as_row(self._tables.rows[: self._count]), len(self.seconds) == 1
+        qpos, qvel, _ = self._state(torch.arange(self._count * is_one, device=self._sim.device))
 
-    def meanings(self) -> dict[str, dict[str, Any]]:
-        """Likewise: of the terms in `preview`."""
-        terms = {
-            x: {"units": "m, rad, s", "formula": "table[frame]", "table": _rows(y)} for x, y in self.preview.items()
-        }
-        return terms | {"reference_ahead": terms["reference_ahead"] | {"seconds": LOOK_AHEAD}}
+        def table(values: Tensor) -> list[list[float]] | None:
+            return values.cpu().double().round(decimals=6).tolist() if is_one else None
 
+        def term(values: Tensor, **more: object) -> dict[str, Any]:
+            return {"units": "m, rad, s", "formula": "table[frame]", "table": table(values), **more}
 
-def _skeleton(model: mujoco.MjModel, base: str) -> Skeleton:
-    return Skeleton(model, model.body(base).id, model.key(STAND).qpos)
-
-
-def _rows(table: Tensor) -> list[list[float]]:
-    return table.cpu().double().round(decimals=6).tolist()
+        terms = {"reference": term(row.pose_now), "reference_ahead": term(row.pose_ahead, seconds=LOOK_AHEAD)}
+        terms["reference_steps"] = term(row.steps_ahead, seconds=(*LOOK_AHEAD, FAR_AHEAD))
+        return {"qpos": table(qpos), "qvel": table(qvel), "targets": table(row.targets)}, terms
