@@ -29,7 +29,7 @@ import unilab
 from unilab.common.cores import usable_cores
 from unilab.config.resolver import resolve_training
 from unilab.env.torch_env import stepper_of
-from unilab.learning.driver import make_driver
+from unilab.learning.driver import Driver
 from unilab.learning.ranks import Ranks
 from unilab.tasks.cartpole import Cartpole
 
@@ -140,7 +140,7 @@ def ours(suite: Suite, scene: Path | None) -> dict[str, Contender]:
 def training(suite: Suite, tf32: bool = False, **cfg: Any) -> Contender:
     settings = {"env": {"backend": suite.backend, "device": suite.device}, "algo": {"tf32": tf32}}
     algo = resolve_training(suite.task, settings)[0].algo
-    driver = make_driver(algo, make_env(suite, None, **cfg), Ranks())
+    driver = Driver(algo, make_env(suite, None, **cfg), Ranks())
     driver.extend()
     driver.iterate(1)  # which checks the graphs
     return timed(driver.env, algo.steps_per_env, lambda: driver.iterate(2))

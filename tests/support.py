@@ -19,7 +19,7 @@ import unilab
 from unilab.cli.arguments import read_settings
 from unilab.cli.main import main
 from unilab.config.presets import Presets
-from unilab.learning.driver import make_driver
+from unilab.learning.driver import Driver
 from unilab.learning.plan import plan_training
 from unilab.learning.ranks import Ranks
 from unilab.tasks.cartpole import Cartpole
@@ -178,8 +178,11 @@ def presets():
 
 
 def driver_for(env, *settings, algo="ppo"):
-    cfg = training_config([f"algo={algo}", "backend=cpu", *(f"algo.{setting}" for setting in settings)], None)
-    driver = make_driver(cfg.algo, env, Ranks())
+    cfg = training_config(
+        [f"algo={algo}", "backend=cpu", f"env.num_envs={env.num_envs}", *(f"algo.{setting}" for setting in settings)],
+        None,
+    )
+    driver = Driver(cfg.algo, env, Ranks())
     driver.extend()
     return driver
 
@@ -339,5 +342,5 @@ def menagerie(name):
 def require_robot_of(task):
     """Skip unless the real robot of this shipped task, if it has one, can be had."""
     names = re.findall(r"menagerie:(\w+)", str(Presets().layers("task", task)))
-    for name in names + ["franka_emika_panda"] * (task == "lift"):
+    for name in names + {"lift": ["franka_emika_panda"], "spin": ["leap_hand"]}.get(task, []):
         menagerie(name)

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unilab import gymnasium, motions, robots, rsl_rl, testing
+    from unilab import gymnasium, motions, robots, testing
     from unilab.backends.base import Backend, Capabilities
     from unilab.backends.registry import register_backend
     from unilab.config.env import EnvCfg, Randomize, env_backend_kwargs
@@ -73,7 +73,6 @@ __all__ = [
     "register_task",
     "robots",
     "robustness",
-    "rsl_rl",
     "testing",
     "train",
 ]
@@ -105,7 +104,7 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> Any:
-    # pettingzoo is an extra, so not in __all__.
+    # pettingzoo and rsl_rl are extras, so not in __all__.
     if name in ("gymnasium", "motions", "pettingzoo", "robots", "rsl_rl", "testing"):
         return import_module(f"unilab.{name}")
     for module, names in _EXPORTS.items():

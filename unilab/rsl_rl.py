@@ -1,14 +1,20 @@
 """A `TorchEnv` behind rsl_rl's interface, for its own runners and for code that was written against them."""
 
+from importlib.util import find_spec
 from typing import Any, Self
 
-import rsl_rl.env
 import torch
-from tensordict import TensorDict
 from torch import Tensor
 
 from unilab.common.torch_internals import write_count
 from unilab.env.torch_env import TorchEnv, require_one_agent, stepper_of
+from unilab.errors import missing_extra
+
+if not find_spec("rsl_rl"):
+    raise ModuleNotFoundError(missing_extra("unilab.rsl_rl", "rsl-rl-lib", "rsl-rl"), name="rsl_rl")
+
+import rsl_rl.env
+from tensordict import TensorDict
 
 __all__ = ["VecEnv"]
 

@@ -6,20 +6,20 @@ tuned:
   cpu:
     env: {num_envs: 256}
     ppo:
-      hidden_dims: [256, 128]
+      hidden_dims: [256, 128, 128]
       steps_per_env: 12
       epochs: 3
       optimizer: soap
       learning_rate: 6.0e-4
       critic_learning_rate: 2.0e-3
       desired_kl: 0.05
-      desired_kl_decay: 1000
-      init_std: 0.35
+      desired_kl_decay: 2000
+      init_std: 0.7
       reward_scale: 0.015
       gamma: 0.99
       lam: 0.75
       clip: 0.3
-      entropy_coef: 0.003
-      entropy_half_life: 1000
+      entropy_coef: 0.008
+      entropy_half_life: 2000
       ema_share: 0.1
       estimated_terms: [stance, foot_errors, velocity_error, foot_height_errors, foot_contacts]

@@ -50,7 +50,7 @@ def test_the_file_the_loaded_policy_and_the_trainers_agree(capsys, monkeypatch, 
     cli(capsys, "train", f"task={__file__}:FarFromZero", *SMALL, "iterations=3", *settings)
     session, _ = exported(capsys)
     driver = trainers[0].driver
-    trained = driver.agents[0].alg.get_policy().eval() if "algo=sac" in settings else Policy(driver.learner.policy, 3)
+    trained = Policy(driver.learner.policy, 3)
     env, policy = unilab.load("run", num_envs=20, backend="cpu")
     memory = {x.name: np.zeros((20, x.shape[1]), np.float32) for x in session.get_inputs() if x.name.endswith("_in")}
     assert bool(memory) == ("algo=ppo_recurrent" in settings)

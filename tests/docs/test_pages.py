@@ -11,7 +11,6 @@ from test_public_surface import MODULES, RETURNED
 
 import unilab
 from support import PAGES, ROOT, presets, require_robot_of
-from unilab.tasks import tracking, velocity
 
 TABLES = (ROOT / "docs/observations-and-actions.md").read_text()
 
@@ -75,7 +74,7 @@ def test_the_tables_of_observations_and_actions_are_the_tasks_own(task):
 
     if "noise" in terms[0]:
         noise = {row["term"]: float(row["noise"][1:]) for row in terms if row["noise"]}
-        assert noise == (tracking if "tracking" in task else velocity).NOISE
+        assert noise == import_module(type(env.task).__module__).NOISE
     for row in (x for table in actions for x in table if "range" in x and x.get("task", task) == task):
         assert float(row["range"][1:]) == pytest.approx(env.action_limit)
         if "task" in row:

@@ -254,7 +254,6 @@ def _untrained(self):
         ({"extensions": [A2C]}, "subclass of unilab.Extension"),
         ({"extensions": ["unilab.learning.extensions:Symmetric"]}, "Symmetric needs a task"),
         ({"name": RND}, "subclass of unilab.Learner"),
-        ({"name": "sac", "extensions": [RND]}, "takes no extensions"),
         ({"name": type("Bare", (Replaying,), {"act": unilab.Learner.act})}, "Bare has no act"),
     ],
 )

@@ -88,7 +88,7 @@ def test_any_group_can_have_a_history():
         ("algo.actor=users_code:Terms", "subclass of torch.nn.Module"),
         (f"algo.actor={users_code.__file__}:Nett", "Did you mean 'Net'"),
         ("algo.actor=net.py", "names no class"),
-        ("algo.actor=users_code:Net algo=sac", "only its built-in networks"),
+        ("algo.critic=users_code:Net algo=distill", "takes no critic"),
         ("algo.actor=users_code:Net algo=ppo_recurrent", "keeps no memory"),
         ("algo.actor_groups=[polcy]", "Did you mean 'policy'"),
         ("algo.critic_options.hiden_dims=[4]", "Did you mean 'hidden_dims'"),

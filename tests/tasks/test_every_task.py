@@ -27,7 +27,7 @@ def test_no_host_read_and_replay_equals_eager_steps(name, warp):
 @pytest.mark.parametrize("algo", ["ppo", "ppo_recurrent", "sac"])
 @pytest.mark.parametrize("name", presets())
 def test_every_task_trains_with_every_algorithm(name, algo, capsys):
-    for robot in ("franka_emika_panda", "unitree_go1", "unitree_g1", "agility_cassie"):
+    for robot in ("franka_emika_panda", "unitree_go1", "unitree_g1", "agility_cassie", "leap_hand"):
         menagerie(robot)
     small = ["algo.warmup_transitions=8", "algo.replay_capacity=99", "algo.batch_size=8"] * (algo == "sac")
     if training_config([f"task={name}"]).algo.name == "mappo":

@@ -133,7 +133,7 @@ def create_learner(settings: Mapping[str, Any]) -> LearnerSettings:
         sources[f"extension_{name}"] = own
         extensions.append(create(own.template, section))
     for role in (options.keys() & NETWORKS) - set(setting_names(source.cls)):
-        raise ConfigError(f"algo={source.name} has only its built-in networks. Drop algo.{role}, or use algo=ppo.")
+        raise ConfigError(f"algo={source.name} takes no {role} of your own. Drop algo.{role}, or use algo=ppo.")
     learner: LearnerSettings = create(source.template, options)
     learner.name, learner.sources, learner.extensions = source.name or source.cls.__name__, sources, extensions
     return learner

@@ -6,9 +6,10 @@ replayed from a graph. Between them the host only shuffles, averages over ranks,
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ from unilab.learning.networks.models import GaussianPolicy, Network
 from unilab.learning.networks.policies import build_policy
 from unilab.learning.networks.transfer import Inputs, Weights, transfer
 from unilab.learning.ranks import Ranks
+from unilab.learning.replay import ReplayBuffer
 from unilab.learning.rollout import Minibatch, Rollout, Step
 from unilab.learning.teacher_view import Teacher
 
@@ -61,7 +63,9 @@ class Driver:
         self.on_step: Callable[[], None] = lambda: None
         self.figures, self.state = Figures(env.device), LearnerState(stepper_of(env).context, ranks)
         self.extensions: list[Extension] = []
-        self._reached: list[Adam] | None = None
+        self._reached: dict[str, list[Adam]] = {}  # by the name of a method with losses
+        self._replay: ReplayBuffer | None = None
+        self._collected = 0  # steps of this rollout
         self.learner = learner = copy_of(learner)
         learner._driver, learner.env, learner.value = self, env, None
         self.iteration = torch.zeros((), dtype=torch.int64, device=env.device)
@@ -144,25 +148,41 @@ class Driver:
         self.learner.iterate()
         return self.conclude(iteration)
 
-    def collect(self) -> None:
+    def collect(self, steps: int | None = None) -> None:
+        left = self._rollout.steps - self._collected
+        if steps is not None and not 0 < steps <= left:
+            raise ConfigError(f"collect({steps}) must take from 1 to the {left} steps that this rollout has left.")
         with self.ranks.together():
             self.in_place.begin()
-            if self._rollout._first_memory:
+            if self._rollout._first_memory and not self._collected:
                 self._run(self._note_memory)
-            for _ in range(self.learner.steps_per_env):
+            for _ in range(steps or left):
                 self._run(self._act)
                 with torch.inference_mode():
                     self.in_place.step()
                     self.on_step()
                 self._run(self._record)
-            self._run(self._after_rollout)
-        self._rollout._shuffle()
+                if self._replay is not None:
+                    self._replay._added += 1
+            self._collected = (self._collected + (steps or left)) % self._rollout.steps
+            if not self._collected:
+                self._run(self._after_rollout)
+                self._rollout._shuffle()
 
-    def update(self) -> None:
-        self._run(self._differentiate)
-        for optimizer in self._reached or ():
+    def update(self, losses: Callable[[Any], Losses] | None = None) -> None:
+        if losses and getattr(losses, "__self__", None) is not self.learner:
+            raise ConfigError(f"update() takes one of the learner's own methods, not {losses!r}.")
+        name = f" {losses.__name__}" if losses else ""
+        self._run(functools.partial(self._differentiate, losses, name), f"_differentiate{name}")
+        for optimizer in self._reached[name]:
             self.ranks.average(optimizer._flat)
-        self._run(self._descend)
+        self._run(functools.partial(self._descend, name), f"_descend{name}")
+
+    def replay_buffer(self, capacity: int, groups: Sequence[str], setting: str) -> ReplayBuffer:
+        if self._replay is not None:
+            raise ConfigError("A learner has one replay buffer. Ask for it once, in setup().")
+        self._replay = ReplayBuffer(capacity, groups, self.in_place.obs, setting)
+        return self._replay
 
     def conclude(self, iteration: int) -> Report:
         """It has the iteration's one wait for the device."""
@@ -184,11 +204,11 @@ class Driver:
             raise ConfigError(f"The learner logs {name!r}, and so does the task. Rename one of them.")
         return Report(scalars, stats)
 
-    def _run(self, segment: Callable[[], None]) -> None:
+    def _run(self, segment: Callable[[], None], name: str = "") -> None:
         self.figures.flush()
         try:
             with torch.no_grad(), self._precision():
-                self.graphs.run(segment)
+                self.graphs.run(name or segment.__name__, segment)
         finally:
             self.figures.drop_pending()  # of a recording that failed halfway
 
@@ -204,7 +224,9 @@ class Driver:
 
     def _live(self) -> dict[str, Tensor]:
         figures = {f"figure {', '.join(names)}": x for names, x in self.figures.sums.items()}
-        return self.state.tensors() | self._rollout._tensors() | figures | {"action": self.in_place.action}
+        # A replay buffer's steps are left out: they are many, and a replayed segment writes the same place again.
+        replay = {} if self._replay is None else {"replay": self._replay._count}
+        return self.state.tensors() | self._rollout._tensors() | figures | replay | {"action": self.in_place.action}
 
     # The segments.
 
@@ -235,7 +257,10 @@ class Driver:
         for owner in self._owners:
             with rollout._written_by(owner):
                 owner.record(dataclasses.replace(step, reward=reward))
-        rollout._end_step(env.terminated | env.truncated)
+        rollout.write("continues", (~(ended := env.terminated | env.truncated)).float())
+        if self._replay is not None:
+            self._replay._add(step.obs, step.next_obs, rollout._written() | {"terminated": env.terminated})
+        rollout._end_step(ended)
         self.figures.flush()
 
     def _after_rollout(self) -> None:
@@ -244,12 +269,12 @@ class Driver:
             owner.after_rollout()
         self.figures.flush()
 
-    def _differentiate(self) -> None:
+    def _differentiate(self, losses: Callable[[Any], Losses] | None = None, key: str = "") -> None:
         batch, optimizers = self.learner.minibatch(), self.state.optimizers
         with torch.enable_grad():
             named: dict[str, Tensor] = {}
-            for owner in self._owners:
-                for name, term in self._weighted(owner, owner.losses(batch), batch):
+            for owner, method in [(self.learner, losses)] if losses else [(x, x.losses) for x in self._owners]:
+                for name, term in self._weighted(owner, method(batch), batch):
                     if named.setdefault(name, term) is not term:
                         raise ConfigError(
                             f"{type(owner).__name__} has a loss {name!r}, and that name is taken. Rename it."
@@ -257,11 +282,11 @@ class Driver:
             terms = list(named.values())
             loss = sum(terms[1:], terms[0]) if terms else torch.zeros(())
         weights = [x for optimizer in optimizers for x in optimizer.parameters]
-        if self._reached is None:
+        if key not in self._reached:
             self._require_optimizers(loss, weights)
         gradients = dict(zip(weights, torch.autograd.grad(loss, weights, allow_unused=True), strict=True))
-        self._reached = [x for x in optimizers if any(gradients[weight] is not None for weight in x.parameters)]
-        for optimizer in self._reached:
+        self._reached[key] = [x for x in optimizers if any(gradients[weight] is not None for weight in x.parameters)]
+        for optimizer in self._reached[key]:
             optimizer._take([gradients[weight] for weight in optimizer.parameters])
         self.figures.flush()
 
@@ -287,8 +312,8 @@ class Driver:
                 "attribute, or freeze it with requires_grad_(False)."
             )
 
-    def _descend(self) -> None:
-        for optimizer in self._reached or ():
+    def _descend(self, key: str = "") -> None:
+        for optimizer in self._reached[key]:
             optimizer._step(self._constrain)
         for extension in self.extensions:
             extension.constrain_weights()
@@ -300,7 +325,7 @@ class Driver:
 
     def _conclude(self) -> None:
         """Normalisers change only now, so that the updates saw the inputs on which the actions were chosen."""
-        for optimizer in self._reached or ():
+        for optimizer in self.state.optimizers:
             optimizer._after_iteration()
         for network in (x for x in self._networks if x.training and self._rollout.obs):
             for group, normalizer in network.normalizer_of.items():
@@ -344,7 +369,8 @@ class Driver:
 
     def own_state(self) -> dict[str, Any]:
         """What this rank alone holds."""
-        return {"buffers": dict(self._rollout._buffers), "attributes": self.state.own()}
+        replay = {} if self._replay is None else {"replay": self._replay._saved()}
+        return {"buffers": dict(self._rollout._buffers), "attributes": self.state.own()} | replay
 
     def load_networks(self, shared: dict[str, Any]) -> None:
         """For a resume, before `extend`."""
@@ -357,11 +383,8 @@ class Driver:
         self.state.load(_as_trained(shared), own["attributes"], keep_rates)
         for name in self._rollout._buffers.keys() & own["buffers"].keys() if same_episodes else ():
             self._rollout._buffers[name].copy_(own["buffers"][name])
-
-
-def make_driver(learner: Learner, env: TorchEnv, ranks: Ranks, teacher: Teacher | None = None) -> Driver:
-    driver: Driver = getattr(learner, "_driver_class", Driver)(learner, env, ranks, teacher)
-    return driver
+        if self._replay is not None:
+            self._replay._load(own.get("replay", {}), same_episodes)
 
 
 def _as_trained(shared: dict[str, Any]) -> dict[str, Any]:

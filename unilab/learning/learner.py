@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from unilab.learning.adam import Adam
     from unilab.learning.driver import Driver
     from unilab.learning.extension import Extension
+    from unilab.learning.replay import ReplayBuffer
     from unilab.learning.rollout import Minibatch, Rollout, Step
 
 Losses = Mapping[str, Tensor | tuple[float | Tensor, Tensor]]
@@ -57,7 +58,7 @@ class Learner(LearnerSettings):
         policy: Any = dataclasses.field(init=False)
         """What `make_policy` returned. It is evaluated and exported."""
         value: Any = dataclasses.field(init=False)
-        """The state-value network, if `setup` makes one, and else None. Fine-tuning and extensions use it."""
+        """The critic, if `setup` makes one, and else None. Fine-tuning and extensions use it."""
         _driver: Driver = dataclasses.field(init=False)
 
     def make_policy(self, layout: Layout) -> nn.Module:
@@ -111,13 +112,17 @@ class Learner(LearnerSettings):
 
     # To call.
 
-    def collect(self) -> None:
-        """Take `steps_per_env` steps with `act` and `record`, and then run `after_rollout`."""
-        self._driver.collect()
+    def collect(self, steps: int | None = None) -> None:
+        """Take `steps_per_env` steps with `act` and `record`, or just some of them. The last runs `after_rollout`."""
+        self._driver.collect(steps)
 
-    def update(self) -> None:
-        """One gradient step on the `losses` of one `minibatch`, and on those of the extensions."""
-        self._driver.update()
+    def update(self, losses: Callable[[Any], Losses] | None = None) -> None:
+        """One gradient step on one `minibatch`: on its `losses` and the extensions', or on those of another method."""
+        self._driver.update(losses)
+
+    def replay_buffer(self, capacity: int, groups: Sequence[str], setting: str = "its capacity") -> ReplayBuffer:
+        """For `setup`: it keeps the latest transitions, with these observation groups. `setting` is for an error."""
+        return self._driver.replay_buffer(capacity, groups, setting)
 
     def log(self, name: str, value: Tensor | float) -> None:
         """The run's logs get the mean of these values over the iteration, with no wait for the device."""

@@ -46,8 +46,7 @@ class LearnerGraphs:
         self._on_trial.clear()
         self._stop_if_changed()
 
-    def run(self, segment: Segment) -> None:
-        name = segment.__name__
+    def run(self, name: str, segment: Segment) -> None:
         if name in self.replays or not self._enabled or self._checks[name] >= _CHECKS:
             self.replays.get(name, segment)()
             return
@@ -58,7 +57,7 @@ class LearnerGraphs:
             return
         after = self._save()
         try:
-            self._try(segment, before, after)
+            self._try(name, segment, before, after)
         except RuntimeError as error:
             self._checks[name] = _CHECKS
             self._on_trial.pop(name, None)
@@ -66,14 +65,14 @@ class LearnerGraphs:
         finally:
             self._load(after)
 
-    def _try(self, segment: Segment, before: tuple[State, State], after: tuple[State, State]) -> None:
-        if segment.__name__ not in self._on_trial:
+    def _try(self, name: str, segment: Segment, before: tuple[State, State], after: tuple[State, State]) -> None:
+        if name not in self._on_trial:
             self._load(before)
-            self._on_trial[segment.__name__] = record(segment, self._device)
+            self._on_trial[name] = record(segment, self._device)
         self._load(before)
-        self._on_trial[segment.__name__]()
-        if name := other_value(self._live(), after[0], tolerance=1e-5):
-            raise RuntimeError(f"its replay gave another {name}")
+        self._on_trial[name]()
+        if other := other_value(self._live(), after[0], tolerance=1e-5):
+            raise RuntimeError(f"its replay gave another {other}")
 
     def _stop_if_changed(self) -> bool:
         """Any segment might read the value, and a graph keeps the first."""

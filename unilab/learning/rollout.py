@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn
@@ -36,20 +35,24 @@ class Step:
     """False only where it costs no wait to know that no env was."""
 
 
-class _Rows(Mapping[str, Tensor]):
+class Rows(Mapping[str, Tensor]):
     """Some rows of each record, which are fetched when they are first asked for."""
 
-    def __init__(self, records: Mapping[str, Tensor], take: Callable[[Tensor], Tensor]) -> None:
-        self._records, self._fetch = records, functools.cache(lambda name: take(records[name]))
+    def __init__(
+        self, records: Mapping[str, Tensor], take: Callable[[Tensor], Tensor], known: Mapping[str, Tensor] | None = None
+    ) -> None:
+        self._records, self._take, self._known = records, take, dict(known or {})
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._fetch(name)
+        if name not in self._known:
+            self._known[name] = self._take(self._records[name])
+        return self._known[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._records)
+        return iter({**self._records, **self._known})
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len({**self._records, **self._known})
 
 
 class _NoSuchAttributeError(ConfigError, AttributeError):
@@ -89,7 +92,7 @@ class _Share(Minibatch):
         def take(record: Tensor) -> Tensor:
             return record.flatten(0, 1).index_select(0, rows)
 
-        super().__init__(_Rows(rollout.obs, take), _Rows(rollout._records, take))
+        super().__init__(Rows(rollout.obs, take), Rows(rollout._records, take))
         self._rollout, self._rows, self._weights = rollout, rows, weights
 
     def __len__(self) -> int:
@@ -215,10 +218,13 @@ class Rollout:
         self.write("action", action)
 
     def _acted_on(self) -> Mapping[str, Tensor]:
-        return _Rows(self.obs, lambda record: record.index_select(0, self._step)[0])
+        return Rows(self.obs, lambda record: record.index_select(0, self._step)[0])
+
+    def _written(self) -> dict[str, Tensor]:
+        """In this step."""
+        return {name: self._records[name].index_select(0, self._step)[0] for name in self._writers}
 
     def _end_step(self, ended: Tensor) -> None:
-        self.write("continues", (~ended).float())
         for buffer in self._buffers.values():
             buffer.masked_fill_(ended.view(-1, *[1] * (buffer.ndim - 1)), 0)
         self._step.add_(1)

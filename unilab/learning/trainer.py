@@ -28,7 +28,7 @@ from unilab.env.step.random_numbers import rank_seed
 from unilab.env.task import Task
 from unilab.env.torch_env import stepper_of
 from unilab.errors import ConfigError
-from unilab.learning.driver import make_driver
+from unilab.learning.driver import Driver
 from unilab.learning.fine_tuning import take_weights
 from unilab.learning.networks.policies import load_actor
 from unilab.learning.periodic_eval import Evaluator
@@ -47,7 +47,7 @@ from unilab.viewing.video import Clips, VideoWriter
 log = logging.getLogger(__name__)
 
 _DEFAULT_ITERATIONS = 300
-_PACKAGES = ("torch", "numpy", "mujoco-warp", "warp-lang", "rsl-rl-lib")
+_PACKAGES = ("torch", "numpy", "mujoco-warp", "warp-lang")
 
 
 class Trainer:
@@ -173,7 +173,7 @@ class Trainer:
         self._teacher = read_teacher(plan.teacher, self.env) if plan.teacher else None
         self._teacher = parent.learner.get("teacher") if parent else self._teacher
         teacher = as_teacher(self._teacher, plan.learner.sources) if self._teacher else None
-        self.driver = make_driver(plan.learner, self.env, self.ranks, teacher)
+        self.driver = Driver(plan.learner, self.env, self.ranks, teacher)
         if plan.fine_tunes:
             take_weights(*plan.fine_tunes, self.driver)
         if parent:

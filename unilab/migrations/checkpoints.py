@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from unilab.errors import ConfigError
+from unilab.migrations import sac
 
 CHECKPOINT_VERSION = 3
 
 Settings = dict[str, Any]
 
-_MIN_SCALE = 0.01  # what rsl_rl's normaliser added to a standard deviation
 _MOVED_MODULES = {
     b"unilab.env.config": b"unilab.config.env",
     b"unilab.tasks.legged.robot": b"unilab.tasks.parts",
@@ -29,7 +29,7 @@ def migrated(checkpoint: dict[str, Any], version: int, folder: Path) -> dict[str
 
 
 def _from_version_1(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Its layout, model and code were in the run's folder. PPO's state was rsl_rl's, as SAC's still is."""
+    """Its layout, model and code were in the run's folder. PPO's state was rsl_rl's, as SAC's also is in version 2."""
     config, learner, ranks = checkpoint["config"], checkpoint["learner"], checkpoint["ranks"]
     try:
         record = json.loads((folder / "run.json").read_bytes())
@@ -67,7 +67,7 @@ def _from_version_1(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
 def _from_version_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """There were no extensions. A setting that was added since gets the value that keeps the old behaviour."""
     config, learner, ranks = checkpoint["config"], dict(checkpoint["learner"]), checkpoint["ranks"]
-    algo, former = _algo_of_version_2(config["algo"]), {}
+    algo, former = _algo_of_version_2(config["algo"]), Settings()
     if _is_legged(config):
         former["void_depth"] = 0.0  # its policy saw a gap as level with the lowest ground
         if config["task"].keys() & {"command_seconds", "motion_fps"}:
@@ -78,8 +78,17 @@ def _from_version_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
             former |= {"can_stand": False, "speed_tolerance": 0.4, "foot_gap": 0.0}
     if teacher := learner.get("teacher"):
         learner["teacher"] = teacher | {"algo": _algo_of_version_2(teacher["algo"])}
-        learner["teacher"]["weights"] = _with_counts_by_column(teacher["weights"])
-    if algo["name"] not in ("sac", "isac"):
+        is_sac, weights = teacher["algo"]["name"] == "sac", teacher["weights"]
+        weights = (
+            sac.actor_weights(weights, teacher["algo"], teacher["layout"])
+            if is_sac
+            else _with_counts_by_column(weights)
+        )
+        learner["teacher"]["weights"] = weights
+    if algo["name"] in ("sac", "isac"):
+        learner = sac.shared_state(learner, algo, checkpoint["layout"])
+        ranks = [rank | {"learner": sac.own_state(rank["learner"], algo, checkpoint["layout"])} for rank in ranks]
+    else:
         learner = learner_state_of_version_2(learner, algo["learning_rate"], bool(algo.get("desired_kl")))
         ranks = [rank | {"learner": _own_state_of_version_2(rank["learner"])} for rank in ranks]
     files = {name: _with_moved_modules(x) if name.endswith(".py") else x for name, x in checkpoint["files"].items()}
@@ -94,6 +103,7 @@ def _with_plain_draws(section: Settings) -> Settings:
 
 
 def _algo_of_version_2(algo: Settings) -> Settings:
+    algo = algo | (sac.SETTINGS if "tau" in algo else {})
     return algo | {"extensions": []} | ({"symmetry": algo.get("symmetry", False)} if "clip" in algo else {})
 
 
@@ -170,7 +180,7 @@ def _network(saved: dict[str, Tensor]) -> dict[str, Tensor]:
     for key, value in saved.items():
         part, _, name = key.partition(".")
         if part == "obs_normalizer":
-            name, value = ("scale", value + _MIN_SCALE) if name == "_std" else (name.lstrip("_"), value)
+            name, value = ("scale", value + sac.MIN_SCALE) if name == "_std" else (name.lstrip("_"), value)
             weights[f"normalizers.0.{name}"] = value.squeeze(0)
         elif part == "distribution":
             weights["log_std"] = value

@@ -83,7 +83,7 @@ class Tracking(parts.LeggedTask):
     odometry: bool = True
     """The policy also sees its feet, its movement as its legs show it, and the motion's next steps."""
     lead: Annotated[float, Field(ge=0, le=1)] | None = 0.02
-    """The seconds by which the motion's joint targets come early, for latency. With None they also leave out inertia."""
+    """The seconds by which the joint targets come early, for latency. With None they also leave out inertia."""
     noise: Annotated[float, Field(ge=0, le=100)] = 1.0
     """A factor on all observation noise."""
     sensor_bias: Annotated[float, Field(ge=0, le=100)] = 1.0

@@ -18,16 +18,6 @@ def test_a_time_out_bootstraps_from_the_final_observation_and_a_failure_does_not
     assert driver.learner.rollout["return"][4, :, 0].tolist() == pytest.approx([10.9, 1])
 
 
-def test_sac_stores_a_time_out_with_its_final_observation_and_as_not_terminal():
-    driver = driver_for(build(FailsOnce(), num_envs=2), algo="sac")
-    for _ in range(6):
-        driver.collect()
-    stored = driver.agents[0].alg.storage
-    assert stored.observations["policy"][:6, 0, 0].tolist() == [0, 1, 2, 3, 4, 0]
-    assert stored.next_observations["policy"][4].flatten().tolist() == [5, 5]
-    assert stored.terminated[4].flatten().tolist() == [False, True]
-
-
 @pytest.mark.parametrize("replayed", [False, True])
 def test_the_stored_actions_were_chosen_on_the_stored_observations(replayed, request):
     cfg = request.getfixturevalue("warp_cpu") | {"graphs": "on"} if replayed else {}

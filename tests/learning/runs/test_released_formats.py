@@ -56,7 +56,7 @@ def test_a_released_dump_replays(capsys):
 # Each was trained for 3 iterations of 8 steps in 4 envs. Its actions.npz has three steps of observations for two envs,
 # and the actions that the policy gave for them in turn.
 KINDS = ["sac", "gru", "lstm", "cnn", "cnn_lstm", "velocity", "velocity_mjwarp", "file_task", "velocity_subclass"]
-KINDS = [*(f"{kind}_v1" for kind in KINDS), "lstm_v2", "extended_v3", "own_learner_v3"]
+KINDS = [*(f"{kind}_v1" for kind in KINDS), "lstm_v2", "shared_isac_v2", "extended_v3", "own_learner_v3"]
 # These also have a steps.npz: actions for three steps from the checkpoint's state, and the observations and rewards
 # that followed, with NaN wherever a random draw changes the value. The last six are the manual's Velocity subclasses.
 WITH_STEPS = ["tracking", "rough", "student", "reach", "mappo", "isac", "custom_actor", "soap_ema"]

@@ -108,7 +108,7 @@ def test_a_resume_keeps_the_normaliser_the_curriculum_and_the_policy(capsys):
 def test_sac_keeps_its_replay_buffer_with_another_env_count(capsys):
     cli(capsys, "train", *BUSY, *ALGOS["sac_after_warm_up"], "iterations=3", "run_dir=run")
     cli(capsys, "train", "resume=run", "env.num_envs=4", "iterations=4")
-    before, after = (checkpoint("run", x)["ranks"][0]["learner"]["replay"]["rewards"] for x in (3, 4))
+    before, after = (checkpoint("run", x)["ranks"][0]["learner"]["replay"]["reward"] for x in (3, 4))
     assert after.shape[:2] == (3 * 6 * 2 + 6, 4) and torch.isin(before, after).all()
 
 

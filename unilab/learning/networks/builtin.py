@@ -46,6 +46,21 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
+class Block(nn.Module):
+    """A residual block that normalises its input and doubles its width. It starts as the identity."""
+
+    def __init__(self, width: int, activation: str) -> None:
+        super().__init__()
+        self.norm, self.activation = nn.LayerNorm(width), ACTIVATIONS[activation]()
+        self.wide, self.narrow = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        nn.init.zeros_(self.narrow.weight)
+        nn.init.zeros_(self.narrow.bias)
+
+    def forward(self, values: Tensor) -> Tensor:
+        outputs: Tensor = values + self.narrow(self.activation(self.wide(self.norm(values))))
+        return outputs
+
+
 class FeedForward(nn.Module):
     """From a dict of observation groups, with these `shapes` after the batch, to (batch, outputs).
 
@@ -54,8 +69,15 @@ class FeedForward(nn.Module):
     """
 
     def __init__(
-        self, shapes: Shapes, outputs: int, hidden_dims: Sequence[int], cnn_channels: Sequence[int], activation: str
+        self,
+        shapes: Shapes,
+        outputs: int,
+        hidden_dims: Sequence[int],
+        cnn_channels: Sequence[int],
+        activation: str,
+        blocks: int = 0,
     ) -> None:
+        """Residual `blocks` follow the hidden layers, at the last one's width."""
         super().__init__()
         self._flat = [group for group, shape in shapes.items() if len(shape) == 1]
         self._images = [group for group in shapes if group not in self._flat]
@@ -65,7 +87,8 @@ class FeedForward(nn.Module):
         features = sum(shapes[group][0] for group in self._flat) + sum(self.image_features.values())
         widths = [self._add_memory(features), *hidden_dims, outputs]
         layers = [(nn.Linear(*ends), ACTIVATIONS[activation]()) for ends in itertools.pairwise(widths)]
-        self.mlp = nn.Sequential(*itertools.chain(*layers))[:-1]
+        residual = [*(Block(widths[-2], activation) for _ in range(blocks)), nn.LayerNorm(widths[-2])] if blocks else []
+        self.mlp = nn.Sequential(*itertools.chain(*layers[:-1]), *residual, layers[-1][0])
 
     def _add_memory(self, features: int) -> int:
         """Returns the width of the MLP's input."""

@@ -11,8 +11,7 @@ from unilab.config.env import Count
 from unilab.config.learner_settings import Rate, Repeats, Scale
 from unilab.env.layout import Layout
 from unilab.errors import ConfigError
-from unilab.learning.networks.builtin import FeedForward, Recurrent, Shapes
-from unilab.learning.networks.custom import build_network
+from unilab.learning.networks.builtin import Shapes
 from unilab.learning.networks.models import GaussianPolicy, Network
 from unilab.learning.networks.settings import WithNetworks
 from unilab.learning.networks.team import Team, action_order, batchers_for
@@ -64,15 +63,7 @@ class GaussianLearner(WithNetworks):
         """Inputs and outputs come from the env, so no setting can mismatch them."""
         shapes = self.shapes(role, layout)
         if role not in self.per_agent:
-            return self._network(role, shapes, outputs), shapes
+            return self.make_body(role, shapes, outputs), shapes
         batchers = batchers_for(layout, self.share_weights, None if role == "actor" else 1)
-        members = [self._network(role, {"policy": (x.inputs,)}, x.outputs) for x in batchers]
+        members = [self.make_body(role, {"policy": (x.inputs,)}, x.outputs) for x in batchers]
         return Team(members, batchers, action_order(layout) if role == "actor" else torch.arange(outputs)), shapes
-
-    def _network(self, role: str, shapes: Shapes, outputs: int) -> nn.Module:
-        if getattr(self, role):
-            return build_network(self.sources[role].cls, role, shapes, outputs, self.options(role), self.device)
-        options = vars(self.builtin_options(role))
-        if self.rnn:
-            return Recurrent(shapes, outputs, **options, rnn=self.rnn, rnn_size=self.rnn_size)
-        return FeedForward(shapes, outputs, **options)

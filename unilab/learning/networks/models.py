@@ -9,7 +9,7 @@ from torch.distributions import Normal
 
 from unilab.env.layout import Layout, groups_seen_by
 from unilab.errors import ConfigError, suggest
-from unilab.learning.networks.builtin import ACTIVATIONS, FeedForward, Memory, Recurrent, Shapes
+from unilab.learning.networks.builtin import ACTIVATIONS, Block, FeedForward, Memory, Recurrent, Shapes
 from unilab.learning.networks.normalizer import Normalizer
 from unilab.learning.networks.team import Team
 
@@ -78,14 +78,14 @@ class Network(Actor):
         self.normalizer_of = {group: Normalizer(shapes[group][0]) for group in self.normalized}
         self.normalizers = nn.ModuleList(self.normalizer_of.values())
         self.network, is_team = network, isinstance(network, Team)
-        self.is_builtin = isinstance(network.members[0] if isinstance(network, Team) else network, FeedForward)
+        self.is_builtin = isinstance(_first_body(network), FeedForward)
         self.orders = nn.ModuleList(Order(shape[0]) for shape in shapes.values() if not (self.is_builtin or is_team))
         self.memory_sizes = network.memory_sizes if isinstance(network, Recurrent) else {}
 
     @property
     def layers(self) -> list[nn.Linear]:
-        """The linear layers of a single built-in network, and else none."""
-        is_single = isinstance(self.network, FeedForward)
+        """The linear layers of a single built-in network with no residual block, and else none."""
+        is_single = isinstance(self.network, FeedForward) and not any(isinstance(x, Block) for x in self.network.mlp)
         return (
             [x for x in self.network.get_submodule("mlp").children() if isinstance(x, nn.Linear)] if is_single else []
         )
@@ -98,18 +98,18 @@ class Network(Actor):
     def forward(self, obs: Mapping[str, Tensor]) -> Tensor:
         if self.memory_sizes:
             raise ConfigError("A recurrent network needs its memory. Use batch.outputs() or rollout.outputs().")
-        outputs: Tensor = self.network(self._inputs(obs))
+        outputs: Tensor = self.network(self.inputs(obs))
         return outputs
 
     def step(self, obs: Mapping[str, Tensor], memory: Memory) -> tuple[Tensor, Memory]:
         if isinstance(self.network, Recurrent):
-            return self.network.step(self._inputs(obs), memory)
+            return self.network.step(self.inputs(obs), memory)
         return self(obs), ()
 
     def unroll(self, obs: Mapping[str, Tensor], memory: Memory, continues: Tensor) -> Tensor:
         """For rows that are consecutive steps, as `Recurrent.unroll` takes them."""
         assert isinstance(self.network, Recurrent)
-        return self.network.unroll(self._inputs(obs), memory, continues)
+        return self.network.unroll(self.inputs(obs), memory, continues)
 
     def alone(self, agent: str, values: Tensor) -> Tensor:
         assert isinstance(self.network, Team)
@@ -118,13 +118,20 @@ class Network(Actor):
     def normalize(self, group: str, values: Tensor) -> Tensor:
         return self.normalizer_of[group](values) if group in self.normalized else values
 
-    def _inputs(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def inputs(self, obs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Its groups, normalised."""
         if isinstance(obs, Tensor):
             raise ConfigError(
                 f"This network takes a dict with the groups {self.groups}, such as step.obs, not a tensor."
             )
         inputs = {group: self.normalize(group, obs[group]) for group in self.groups}
         return inputs | {group: order(inputs[group]) for group, order in zip(self.groups, self.orders, strict=False)}
+
+
+def _first_body(network: nn.Module) -> nn.Module:
+    """Of several alike: one for each agent, or an ensemble."""
+    inner = network.members if isinstance(network, Team) else network
+    return _first_body(inner[0]) if type(inner) is nn.ModuleList else inner
 
 
 class GaussianPolicy(Network):

@@ -6,12 +6,15 @@ import math
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import Field
+from torch import nn
 
-from unilab.common.memory import free_memory
+from unilab.common.memory import free_memory, require_memory
 from unilab.config.validation import converted, plain
 from unilab.env.layout import Layout
 from unilab.errors import ConfigError
 from unilab.learning.learner import Learner
+from unilab.learning.networks.builtin import FeedForward, Recurrent, Shapes
+from unilab.learning.networks.custom import build_network
 
 Width = Annotated[int, Field(ge=1, le=16384)]
 Layers = Annotated[list[Width], Field(min_length=1, max_length=100)]
@@ -28,6 +31,8 @@ class BuiltinOptions:
 
 
 class WithNetworks(Learner):
+    """A learner whose networks are the built-in ones, as its settings shape them, or the user's own."""
+
     hidden_dims: Layers = [128, 128]
     """Of the actor and of any critic."""
     cnn_channels: Layers = [16, 32]
@@ -41,8 +46,9 @@ class WithNetworks(Learner):
     rnn = cast(str | None, None)
     rnn_size = 0
     share_weights = False
+    blocks = 0
 
-    network_settings: ClassVar = (
+    network_settings: ClassVar[tuple[str, ...]] = (
         *("hidden_dims", "cnn_channels", "activation", "normalize_observations", "rnn", "rnn_size", "share_weights"),
         *("actor", "actor_options", "actor_groups", "critic", "critic_options", "critic_groups"),
     )
@@ -70,7 +76,16 @@ class WithNetworks(Learner):
         """Of the groups that it sees."""
         return {group: layout.shapes[group] for group in self.inputs(role, layout.shapes, list(layout.agents))}
 
-    def require_room_for_networks(self, copies: int) -> None:
+    def make_body(self, role: str, shapes: Shapes, outputs: int) -> nn.Module:
+        """For the "actor" or the "critic": from groups of these shapes, which it does not normalise, to the outputs."""
+        if getattr(self, role):
+            return build_network(self.sources[role].cls, role, shapes, outputs, self.options(role), self.device)
+        options = vars(self.builtin_options(role))
+        if self.rnn:
+            return Recurrent(shapes, outputs, **options, rnn=self.rnn, rnn_size=self.rnn_size)
+        return FeedForward(shapes, outputs, **options, blocks=self.blocks)
+
+    def require_room_for_networks(self, copies: int, batch_size: int = 0) -> None:
         """Of the built-in ones. Each weight also has a gradient, Adam's two moments, and copies in a checkpoint."""
         env, weights = self.env, 0
         sizes = {role: self.builtin_options(role) for role in self.roles if not getattr(self, role, None)}
@@ -83,6 +98,7 @@ class WithNetworks(Learner):
             if self.rnn:
                 weights, inputs = weights + 4 * self.rnn_size * (inputs + self.rnn_size), self.rnn_size
             weights += sum(a * b for a, b in itertools.pairwise([inputs, *own.hidden_dims, env.num_actions]))
+            weights += 4 * self.blocks * own.hidden_dims[-1] ** 2
             if role in self.per_agent and not self.share_weights:
                 weights += (len(env.layout.agents) - 1) * (weights - before - inputs * own.hidden_dims[0])
         if (needed := 4 * 8 * copies * weights) > (free := free_memory(env.device)):
@@ -92,3 +108,6 @@ class WithNetworks(Learner):
                 f"needs about {needed / 2**30:,.1f} GiB of memory on {env.device}, where {free / 2**30:,.1f} GiB is "
                 "free. Make the layers narrower, or the observations smaller."
             )
+        widths = sum(sum(x.hidden_dims) + 4 * self.blocks * x.hidden_dims[-1] for x in sizes.values())
+        inputs = sum(map(math.prod, env.layout.shapes.values()))
+        require_memory(batch_size, 16 * copies * (widths + inputs), env.device, setting="algo.batch_size")

@@ -42,16 +42,17 @@ class Batcher(nn.Module):
         return outputs[:, : self._outputs[agent]]
 
 
-def batchers_for(layout: Layout, share_weights: bool, outputs: int | None = None) -> list[Batcher]:
-    """One for each network. Without `outputs`, an agent has one for each of its actions."""
+def batchers_for(layout: Layout, share_weights: bool, outputs: int | None = None, per_action: int = 1) -> list[Batcher]:
+    """One for each network. Without `outputs`, an agent has `per_action` for each of its actions."""
     sets = [list(layout.agents)] if share_weights else [[agent] for agent in layout.agents]
-    widths = {agent: outputs or len(columns) for agent, columns in layout.agents.items()}
+    widths = {agent: outputs or per_action * len(columns) for agent, columns in layout.agents.items()}
     return [Batcher({x: layout.shapes[x][0] for x in agents}, {x: widths[x] for x in agents}) for agents in sets]
 
 
-def action_order(layout: Layout) -> Tensor:
-    """For each action column, its place among the agents' actions, laid side by side."""
-    return torch.tensor(list(itertools.chain(*layout.agents.values()))).argsort()
+def action_order(layout: Layout, per_action: int = 1) -> Tensor:
+    """For each action column, the places of its outputs among the agents', laid side by side."""
+    order = torch.tensor(list(itertools.chain(*layout.agents.values()))).argsort()
+    return (per_action * order[:, None] + torch.arange(per_action)).flatten()
 
 
 class Team(nn.Module):

@@ -7,6 +7,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from unilab.common.tensor_dicts import with_prefixes, without_prefix
 from unilab.env.layout import Layout
 from unilab.errors import ConfigError
 from unilab.learning.networks.builtin import FeedForward, Recurrent
@@ -47,6 +48,7 @@ class Inputs:
         self._who, self._old, self._new, self.old_groups, self.groups = who, old, new, old_groups, groups
         self.old_images = [group for group in old_groups if len(old.shapes[group]) > 1]
         self.images: dict[str, str | None] = {group: None for group in groups if len(new.shapes[group]) > 1}
+        self.flat_width = sum(new.shapes[group][0] for group in groups if group not in self.images)
         self.moves: list[tuple[str, Tensor, str, Tensor]] = []
         terms = [(group, term) for group in old_groups for term in old.observations[group]]
         self.matched = list(dict.fromkeys(term for _, term in terms))
@@ -111,7 +113,7 @@ def _in_old_order(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
     return now[before.argsort()]
 
 
-def spread(weight: Tensor, columns: Tensor, like: Tensor) -> Tensor:
+def _spread(weight: Tensor, columns: Tensor, like: Tensor) -> Tensor:
     """A layer's weight with each input moved to its new column, and zeros for the new ones."""
     return weight.new_zeros(len(weight), like.shape[1], *weight.shape[2:]).index_copy_(1, columns, weight)
 
@@ -120,9 +122,14 @@ def spread(weight: Tensor, columns: Tensor, like: Tensor) -> Tensor:
 def transfer(model: Network, weights: Weights, inputs: Inputs) -> None:
     """In place, since graphs may hold the model's addresses. Raises `RuntimeError` if the layers differ."""
     state = {key: x.cpu().clone() for key, x in model.state_dict().items()}
-    trained = {key: x for key, x in weights.items() if key.startswith("network.")}
-    if isinstance(model.network, FeedForward):
-        trained = _with_moved_inputs(model.network, trained, state, inputs)
+    of_inputs = ("normalizers.", "orders.", "log_std")
+    trained = {key: x for key, x in weights.items() if not key.startswith(of_inputs)}
+    if model.is_builtin:
+        for name, body in (x for x in model.named_modules() if isinstance(x[1], FeedForward)):
+            moved = _with_moved_inputs(body, without_prefix(f"{name}.", weights), body.state_dict(), inputs)
+            trained = {key: x for key, x in trained.items() if not key.startswith(f"{name}.")} | with_prefixes(
+                **{name: moved}
+            )
     else:
         for index, group in enumerate(model.groups):
             trained[f"orders.{index}.columns"] = inputs.channels(group)[weights[f"orders.{index}.columns"]]
@@ -131,20 +138,22 @@ def transfer(model: Network, weights: Weights, inputs: Inputs) -> None:
         for name, _ in Normalizer(0).named_buffers() if group in model.normalized else ():
             old = weights[f"normalizers.{old_flat.index(was_in)}.{name}"]
             state[f"normalizers.{model.normalized.index(group)}.{name}"][now] = old[before]
-    model.load_state_dict({key: x for key, x in state.items() if not key.startswith("network.")} | trained)
+    model.load_state_dict({key: x for key, x in state.items() if key.startswith(of_inputs)} | trained)
 
 
 def _with_moved_inputs(network: FeedForward, trained: Weights, fresh: Weights, inputs: Inputs) -> dict[str, Tensor]:
-    moved = {key: x for key, x in trained.items() if not key.startswith("network.cnns.")}
+    fresh = {key: x.cpu().clone() for key, x in fresh.items()}
+    moved = {key: x for key, x in trained.items() if not key.startswith("cnns.")}
     for index, (group, was) in enumerate(inputs.images.items()):
-        cnn = f"network.cnns.{index}."
-        source, prefix = (trained, f"network.cnns.{inputs.old_images.index(was)}.") if was else (fresh, cnn)
+        cnn = f"cnns.{index}."
+        source, prefix = (trained, f"cnns.{inputs.old_images.index(was)}.") if was else (fresh, cnn)
         moved |= {cnn + key.removeprefix(prefix): x for key, x in source.items() if key.startswith(prefix)}
         if was:
-            moved[f"{cnn}0.weight"] = spread(moved[f"{cnn}0.weight"], inputs.channels(group), fresh[f"{cnn}0.weight"])
-    first = "network.rnn.weight_ih" if isinstance(network, Recurrent) else "network.mlp.0.weight"
+            moved[f"{cnn}0.weight"] = _spread(moved[f"{cnn}0.weight"], inputs.channels(group), fresh[f"{cnn}0.weight"])
+    first = "rnn.weight_ih" if isinstance(network, Recurrent) else "mlp.0.weight"
     widths = list(network.image_features.values())
     blocks = torch.arange(fresh[first].shape[1])[fresh[first].shape[1] - sum(widths) :].split(widths)
     features = dict(zip(network.image_features, blocks, strict=True))
-    columns = torch.cat([inputs.flat_columns(), *(features[group] for group in inputs.old_images)])
-    return moved | {first: spread(trained[first], columns, fresh[first])}
+    others = torch.arange(inputs.flat_width, fresh[first].shape[1] - sum(widths))  # such as a critic's action
+    columns = torch.cat([inputs.flat_columns(), others, *(features[group] for group in inputs.old_images)])
+    return moved | {first: _spread(trained[first], columns, fresh[first])}

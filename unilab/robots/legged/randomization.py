@@ -35,15 +35,19 @@ def default_randomization(
     motors: Motors | None,
 ) -> list[Randomize]:
     """`spec` has its servos."""
-    for actuator in spec.actuators:
-        actuator.name = actuator.name or f"unilab_{actuator.target}"
     return [
         *_contacts(soles),
-        *_drives(spec),
-        *_latency(spec, motors),
+        *drive_randomization(spec, motors),
         *_joints(spec, model, feet, model.body_subtreemass[base] * 9.81 * height),
         *_masses(model, base, feet, height),
     ]
+
+
+def drive_randomization(spec: mujoco.MjSpec, motors: Motors | None) -> list[Randomize]:
+    """The strength and the latency of any robot's servos."""
+    for actuator in spec.actuators:
+        actuator.name = actuator.name or f"unilab_{actuator.target}"
+    return [*_drives(spec), *_latency(spec, motors)]
 
 
 def _contacts(soles: Sequence[mujoco.MjsGeom]) -> list[Randomize]:

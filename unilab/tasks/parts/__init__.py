@@ -13,6 +13,7 @@ from unilab.robots.loading import load_robot
 from unilab.tasks.parts.contact_forces import enable_contact_forces
 from unilab.tasks.parts.feet import Feet
 from unilab.tasks.parts.gait import Gait
+from unilab.tasks.parts.hand_task import HandTask
 from unilab.tasks.parts.height_map import HeightMap
 from unilab.tasks.parts.height_scan import HeightScan
 from unilab.tasks.parts.imu import Imu
@@ -31,6 +32,7 @@ __all__ = [
     "Curriculum",
     "Feet",
     "Gait",
+    "HandTask",
     "HeightMap",
     "HeightScan",
     "Imu",

@@ -1,0 +1,120 @@
+"""A made-up hand, drawn in any orientation, and the LEAP hand."""
+
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+import unilab
+from support import ROOT, assert_same, constant, host_reads, menagerie, only, rollout, tiny_run
+
+CALM = {"noise": 0, "randomize": []}
+
+
+def hand(euler="0 0 0", fingers=4, scale=1.0, wrist=False):
+    """Fingers of 8 cm point along x from a flat palm, and curl towards z. The last is a thumb, which points along y."""
+
+    def sized(*numbers):
+        return " ".join(f"{scale * x:g}" for x in numbers)
+
+    def finger(index, place, turn):
+        link = '<body name="f{0}_{1}" pos="{2}" {3}><joint name="f{0}_{1}" axis="0 -1 0" range="-0.2 1.8"/>'
+        link += f'<geom type="capsule" fromto="0 0 0 {sized(0.04, 0, 0)}" size="{sized(0.008)}"/>'
+        return link.format(index, 0, sized(*place), turn) + link.format(index, 1, sized(0.04, 0, 0), "") + "</body>" * 2
+
+    places = [((0.04, 0.025 * (i - 1), 0), "") for i in range(fingers - 1)] + [((-0.02, 0.04, 0), 'euler="0 0 1.57"')]
+    joints = [f"f{i}_{k}" for i in range(fingers) for k in range(2)] + ["wrist"] * wrist
+    Path("hand.xml").write_text(
+        f"""<mujoco><compiler angle="radian"/><default><joint damping="0.01"/></default><worldbody>
+        <body name="arm" pos="0.1 0.2 0.3" euler="{euler}"><geom size="0.005" pos="{sized(-0.06, 0, -0.02)}"/>
+        <body name="plate">{'<joint name="wrist" axis="1 0 0" range="-1 1"/>' * wrist}
+        <geom type="box" size="{sized(0.04, 0.04, 0.008)}"/>{"".join(finger(i, *x) for i, x in enumerate(places))}
+        </body></body></worldbody><actuator>
+        {"".join(f'<position joint="{x}" kp="{20 if x == "wrist" else 1}"/>' for x in joints)}</actuator></mujoco>"""
+    )
+    return {"robot": "hand.xml"}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"euler": "2.5 -1 0.7"}, {"euler": "3.14159 0 0", "scale": 1.5}, {"wrist": True}]
+)
+def test_the_palm_is_turned_up_and_holds_a_cube_that_suits_the_fingers(options):
+    env = unilab.make("spin", hand(**options) | CALM, num_envs=8, backend="cpu")
+    task, model = env.task, env.sim.model
+    assert (task.palm, task.fingertips, env.num_actions) == ("plate", [f"f{i}_1" for i in range(4)], 8)
+    assert task.cube_size == pytest.approx(0.04 * options.get("scale", 1), rel=0.1)
+    assert not any(env.step(constant(env)).terminated.any() for _ in range(30))
+    (data := mujoco.MjData(model)).qpos[:] = env.sim.qpos[0]
+    mujoco.mj_kinematics(model, data)
+    assert data.body("plate").xmat[8] > 0.99
+    assert 0 < data.body("cube").xpos[2] - data.body("plate").xpos[2] < task.cube_size
+
+
+def test_the_rate_is_the_cubes_turn_and_a_cube_that_leaves_is_dropped():
+    env = unilab.make("spin", hand() | CALM, num_envs=3, backend="cpu")
+    pose = env.sim.joint("cube").qpos.clone()
+    pose[:, 2] += torch.tensor([0.2, 0.2, -0.1])
+    env.sim.write("qpos", pose, only(env, 0, 1, 2), joint="cube")
+    env.sim.write(
+        "qvel", torch.tensor([[0, 0, 0, 0, 0, x] for x in (1.5, -1.0, 1.5)]), only(env, 0, 1, 2), joint="cube"
+    )
+    step = env.step(constant(env))
+    assert step.info["metrics"]["spin_rate"].tolist() == pytest.approx([1.5, -1, 1.5], abs=1e-3)
+    assert step.info["metrics"]["success"].tolist() == [True, False, False]
+    assert step.terminated.tolist() == [False, False, True] and env.stats()["termination/dropped"] == 1
+
+
+def test_each_env_has_its_own_cube_which_is_still_a_cube():
+    env = unilab.make("spin", hand(), num_envs=50, backend="cpu")
+    geom, body = env.sim.model.geom("cube").id, env.sim.model.body("cube").id
+    sizes = env.sim.param("geom_size")[:, geom]
+    assert sizes.equal(sizes[:, :1].expand(-1, 3))
+    for values in (sizes[:, 0], env.sim.param("body_mass")[:, body], env.sim.param("geom_friction")[:, geom, 0]):
+        assert values.max() > 1.1 * values.min()
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"robot": "unilab:arm"}, "three fingers or more"),
+        ({"fingertips": ["f0_1", "f1_1", "f2_l"]}, "Did you mean 'f2_"),
+        ({"mounting": [0, 0, 0, 0]}, "no rotation"),
+    ],
+)
+def test_bad_settings(options, expected):
+    with pytest.raises(unilab.ConfigError, match=expected):
+        unilab.make("spin", hand() | options, num_envs=1, backend="cpu")
+
+
+@pytest.mark.release
+def test_no_host_read_and_replay_equals_eager_steps(warp):
+    replayed, eager = (
+        unilab.make("spin", hand(), num_envs=3, max_episode_seconds=0.1, graphs=x, **warp) for x in ("on", "off")
+    )
+    with host_reads() as reads:
+        steps = rollout(eager, 5)
+    assert reads == []
+    assert_same(rollout(replayed, 5), steps)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "more"),
+    [("spin", []), (f"{ROOT}/examples/reorient.py:Reorient", ["cube_position", "cube_yaw", "cube_tilt", "to_goal"])],
+    ids=["spin", "reorient"],
+)
+def test_the_controller_needs_the_encoders_and_for_a_goal_the_cubes_pose(task, more):
+    run = tiny_run(task, hand(), algo={"estimated_terms": []})
+    inputs = {x.name for x in onnxruntime.InferenceSession(unilab.export(run, format="controller")).get_inputs()}
+    assert inputs == {"joint_positions", "joint_velocities", "state", *more}
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_either_leap_hand_holds_its_cube(side):
+    menagerie("leap_hand")
+    env = unilab.make("spin", {"robot": f"menagerie:leap_hand/{side}_hand"}, num_envs=16, backend="cpu")
+    assert (env.task.palm, env.num_actions) == ("palm", 16) and 0.06 < env.task.cube_size < 0.075
+    assert not np.any([env.step(constant(env)).terminated for _ in range(20)])
