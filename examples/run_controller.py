@@ -143,6 +143,8 @@ def main():
             parser.error("--motion is for a controller with the input `reference`, which needs it")
         motion, seconds = (), args.seconds or 10
         if args.motion:
+            if not args.motion[0].endswith(".npz"):
+                parser.error("--motion takes the .npz from `unilab export RUN format=reference task.motion=CLIP`")
             clips = np.load(args.motion[0])
             motion = clips[[*args.motion, *clips.files][1]]
             seconds = min(args.seconds or np.inf, len(motion) * meta["control_period"])

@@ -15,11 +15,11 @@ tuned:
       desired_kl: 0.05
       desired_kl_decay: 2000
       init_std: 0.7
-      reward_scale: 0.015
-      gamma: 0.99
-      lam: 0.75
+      reward_scale: 0.035
+      gamma: 0.98
+      lam: 0.88
       clip: 0.3
       entropy_coef: 0.008
-      entropy_half_life: 2000
+      entropy_half_life: 800
       ema_share: 0.1
       estimated_terms: [stance, foot_errors, velocity_error, foot_height_errors, foot_contacts]

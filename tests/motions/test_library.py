@@ -37,6 +37,9 @@ def test_a_folder_of_mixed_formats_and_rates_gives_each_clip_at_one_rate():
     [
         ("my [clips]/*.csv", ["long"]),
         ("my [clips]/**/*.npz", ["other"]),
+        ("my [clips]/m*", ["other"]),
+        ("linked", ["other"]),
+        ("walk.npy", ["walk"]),
         (["my [clips]/short.csv.npy", "my [clips]"], ["short.csv", "long", "other", "short"]),
         (["my [clips]/long.csv", "copy"], ["my [clips]/long.csv", "copy/long.csv"]),
     ],
@@ -45,13 +48,35 @@ def test_globs_and_lists(files, names):
     save_library("my [clips]")
     np.save("my [clips]/short.csv.npy", CLIP)
     Path("copy").mkdir()
+    Path("linked").mkdir()
+    Path("linked/to").symlink_to("../my [clips]/more")
+    Path("walk.npy").symlink_to(shutil.copy("my [clips]/short.npy", "blob"))
     shutil.copy("my [clips]/long.csv", "copy")
     assert list(tracking({"motion": files, "motion_fps": 60}).task.reference.seconds) == names
 
 
 def test_frame_rates_can_be_given_by_name():
     options = save_library() | {"motion_fps": {".*": 60, "sh.*": 30}}
-    assert tracking(options).task.reference.seconds == pytest.approx(SECONDS | {"short": 2.0})
+    shutil.copy("clips/short.npy", "clips/more")
+    expected = {"long": 2.0, "other": 1.5, "short.npy": 2.0, "more/short.npy": 2.0}
+    assert tracking(options).task.reference.seconds == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_files_that_are_named_are_read_as_they_are_now_whatever_rate_the_run_had():
+    run = tiny_run("tracking", save_library() | {"motion_fps": {"l.*": 60, "s.*": 60}}, iterations=0)
+    np.save("clips/slow.npy", qpos_at(np.arange(181) / 60))
+
+    def loaded(run, options=None):
+        env = unilab.load(run, options, num_envs=1, backend="cpu")[0]
+        return list(env.task.reference.seconds), env.cfg.max_episode_seconds
+
+    assert loaded(run) == (list(SECONDS), 2)
+    for path in ("clips", str(Path("clips").resolve())):
+        assert loaded(run, {"motion": path}) == ([*SECONDS, "slow"], 3)
+    assert loaded(run, {"motion": "clips/slow.npy"}) == (["slow"], 3)
+    single = tiny_run("tracking", {"motion": "clips/long.csv", "motion_fps": 60}, iterations=0)
+    assert loaded(single, {"motion": "clips/more/other.npz"}) == (["other"], 1.5)
 
 
 @pytest.mark.parametrize(
@@ -204,13 +229,13 @@ def test_a_run_holds_its_library_once_and_needs_no_file():
 
 @pytest.mark.slow
 def test_a_recording_gives_a_clip_for_each_episode_that_did_not_fail():
-    path = unilab.record(tiny_run("velocity", CALM, iterations=0), "walk.npz", 25, num_envs=2, max_episode_seconds=0.3)
+    path = unilab.record(tiny_run("velocity", CALM, iterations=0), "walk.npz", 35, num_envs=2, max_episode_seconds=0.3)
     arrays = dict(np.load(path))
-    arrays["terminated"][14, 1] = True
+    arrays["terminated"][14, 1], arrays["truncated"][14, 1] = True, False
     np.savez(path, **arrays)
     clips = unilab.motions.read(path, MODEL)
-    assert [x.name for x in clips] == ["walk/0.0", "walk/0.1", "walk/1.1"]
-    np.testing.assert_allclose(clips[2].qpos[:, 7:], arrays["qpos"][15:, 1, 7:])
+    assert [x.name for x in clips] == ["walk/0.0", "walk/0.1", "walk/1.1"]  # and not the five steps after those
+    np.testing.assert_allclose(clips[2].qpos[:, 7:], arrays["qpos"][15:30, 1, 7:])
 
 
 @pytest.mark.slow

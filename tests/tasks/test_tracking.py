@@ -103,7 +103,7 @@ def test_a_fall_in_the_last_step_is_no_success():
     step = env.step(constant(env))
     assert step.info["metrics"]["success"].tolist() == step.truncated.tolist() == [True, False]
     assert step.terminated.tolist() == [False, True]
-    assert step.reward.tolist() == pytest.approx([0, -900], abs=10.2)  # the sum of the other terms' weights
+    assert step.reward.tolist() == pytest.approx([0, -150], abs=10.9)  # the sum of the other terms' weights
 
 
 def test_the_policy_sees_neither_its_place_nor_its_speed():

@@ -84,7 +84,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, Any]:
         print(f"  {name:<{max(map(len, rows))}}  {value:.4g}")
     if len(clips := result.get("clips", [])) > 1:
         lines = [[_printable(x["name"]), *(f"{value:.3g}" for value in x["metrics"].values())] for x in clips]
-        print(f"By clip, in {clips[0]['episodes']} episodes each")
+        print(f"By clip (episodes of each: {clips[0]['episodes']})")
         table([["clip", *clips[0]["metrics"]], *lines], left=(0,))
     return dict(result)
 

@@ -97,14 +97,14 @@ def inferring(task: TaskSettings, cfg: EnvCfg, afresh: bool = True) -> Iterator[
 def inferred_settings(task: TaskSettings) -> Settings:
     """Each setting that `build` filled in, with what it was before: None, or a short form such as one gain for all."""
     record: dict[str, _Replaced] = vars(task).get(RECORD, {})
-    names = [name for name, x in record.items() if not x.by_env and not _is_a_full_path(getattr(task, name))]
+    names = [name for name, x in record.items() if not x.by_env and not is_a_full_path(getattr(task, name))]
     return {name: plain(record[name].given, f"task.{name}") for name in names}
 
 
-def _is_a_full_path(value: object) -> bool:
+def is_a_full_path(value: object) -> bool:
     """Then it only spells out what was given, which from another working folder would name another file."""
     if isinstance(value, list):
-        return bool(value) and all(map(_is_a_full_path, value))
+        return bool(value) and all(map(is_a_full_path, value))
     return isinstance(value, str | Path) and Path(value).is_absolute()
 
 

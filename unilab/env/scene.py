@@ -7,7 +7,7 @@ import gzip
 import logging
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -28,6 +28,7 @@ from unilab.errors import ConfigError, UnilabError, one_line
 log = logging.getLogger(__name__)
 
 _stored: ContextVar[Callable[[], mujoco.MjModel] | None] = ContextVar("stored", default=None)
+_named: ContextVar[Collection[str]] = ContextVar("named", default=())
 
 
 @dataclasses.dataclass
@@ -77,13 +78,19 @@ def compile_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 
 @contextlib.contextmanager
-def rebuilding(stored: Callable[[], mujoco.MjModel] | None) -> Iterator[None]:
+def rebuilding(stored: Callable[[], mujoco.MjModel] | None, named: Collection[str] = ()) -> Iterator[None]:
     """Around building a run's scene with other settings, so that `build` can take data from the run's own model."""
-    token = _stored.set(stored and functools.cache(stored))
+    tokens = _stored.set(stored and functools.cache(stored)), _named.set(named)
     try:
         yield
     finally:
-        _stored.reset(token)
+        _stored.reset(tokens[0])
+        _named.reset(tokens[1])
+
+
+def is_inherited(setting: str) -> bool:
+    """For `build`: a run is being rebuilt, and the user has not given this setting again."""
+    return _stored.get() is not None and setting not in _named.get()
 
 
 def stored_model() -> mujoco.MjModel | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import logging
 import math
 import statistics
 from collections import defaultdict
@@ -21,6 +22,8 @@ from unilab.env.torch_env import TorchEnv
 from unilab.learning.policy import Policy, load_parts
 from unilab.learning.runs.checkpoint import RunPath, open_checkpoint
 from unilab.learning.runs.trust import trusting
+
+log = logging.getLogger(__name__)
 
 _MAX_ENVS = 1024
 
@@ -115,6 +118,11 @@ def score(env: TorchEnv, policy: Policy, episodes: int) -> Score:
     env.task.before_evaluation(env.sim)
     playlist = env.task.playlist(env.sim)
     names = list(playlist.seconds) if playlist else [""]
+    if playlist and max(playlist.seconds.values()) > (limit := env.cfg.max_episode_seconds or math.inf) + env.dt:
+        log.warning(
+            "Episodes end after %g s, before their clip does. For whole clips, set task.max_episode_seconds=null.",
+            limit,
+        )
     turns = _ClipTurns(env, playlist, episodes) if playlist and len(names) > 1 else _Rounds(env, episodes)
     sums: dict[tuple[str, str], Tensor] = defaultdict(lambda: torch.zeros(len(names), dtype=torch.float64))
 

@@ -107,5 +107,5 @@ def load_env(
     """With its `learner`, one whose observations are not those of the policy is refused."""
     source, usual = stored_task(checkpoint) if task is None else replacement_task(checkpoint, task), env_cfg({})
     this_machine = {"env": {key: getattr(usual, key) for key in _MACHINE_SETTINGS}}
-    saved = with_changes(checkpoint, source, this_machine, {"task": task_options or {}, "env": cfg})
+    saved = with_changes(checkpoint, source, this_machine, {"task": task_options or {}, "env": cfg}, rereads=True)
     return restore_env(checkpoint, saved, env_cfg(saved.settings["env"]), learner)

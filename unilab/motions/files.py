@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import csv
+import glob
 import os
 import zipfile
 import zlib
@@ -29,29 +30,31 @@ def in_full(files: Files) -> str | list[str]:
         raise ConfigError(
             f"task.motion={files!r} names nothing. Name a file, or set it to null for a generated motion."
         )
-    paths = [str(Path(x).expanduser().resolve()) for x in entries]
+    paths = [os.path.abspath(Path(x).expanduser()) for x in entries]  # noqa: PTH100 (a link keeps its own suffix)
     return paths[0] if isinstance(files, str | os.PathLike) else paths
 
 
 def find_files(entries: str | list[str]) -> dict[str, Path]:
     """By each clip's name: its file's, with as much of its path as tells it from the others."""
-    paths = list(
-        dict.fromkeys(x for entry in ([entries] if isinstance(entries, str) else entries) for x in _found(entry))
-    )
+    found = [x for entry in ([entries] if isinstance(entries, str) else entries) for x in _found(Path(entry))]
+    paths = list({x.parent.resolve() / x.name: x for x in found}.values())
     root, stems = os.path.commonpath([x.parent for x in paths]), collections.Counter(x.stem for x in paths)
-    return {x.stem if stems[x.stem] == 1 else x.relative_to(root).as_posix(): x for x in paths}
+    names = [x.stem if stems[x.stem] == 1 else x.relative_to(root).as_posix() for x in paths]
+    return {name.encode(errors="backslashreplace").decode(): x for name, x in zip(names, paths, strict=True)}
 
 
-def _found(entry: str) -> list[Path]:
-    path = Path(entry)
+def _found(path: Path) -> list[Path]:
+    """Hidden files are left out, and a folder that a glob matches gives all of its own."""
     folder = next(x for x in (path, *path.parents) if x.exists())
-    pattern = "**/*" if folder == path else str(path.relative_to(folder))
-    if not folder.is_dir() or not set(pattern) & set("*?["):
+    pattern = "" if folder == path else str(path.relative_to(folder))
+    if not folder.is_dir() or (pattern and not set(pattern) & set("*?[")):
         return [path]
-    found = [x for x in folder.glob(pattern) if not any(part[0] == "." for part in x.relative_to(folder).parts)]
-    suffixes = _IN_A_FOLDER | ({path.suffix.lower()} & _READERS.keys())
+    patterns = [pattern, f"{pattern}/**"] if pattern else ["**"]
+    # Unlike Path.glob, it follows links to folders.
+    found = {folder / x for own in patterns for x in glob.glob(own, root_dir=folder, recursive=True)}  # noqa: PTH207
+    suffixes = _IN_A_FOLDER | ({path.suffix.lower()} & _READERS.keys() if pattern else set())
     if not (files := sorted(x for x in found if x.suffix.lower() in suffixes and not x.is_dir())):
-        problem = "has" if folder == path else "matches"
+        problem = "matches" if pattern else "has"
         raise ConfigError(f"{path} {problem} no .csv, .npz or .npy file. Set task.motion to where the motions are.")
     return files
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from unilab.motions.skeleton import Skeleton
 from unilab.robots import anatomy
 from unilab.robots.legged.scene import STAND
 from unilab.robots.loading import load_robot
-from unilab.robots.names import select
+from unilab.robots.names import matches, select
 
 MAX_HOURS = 12
 
@@ -50,6 +51,7 @@ def read(
     fps: FrameRates = None,
     quat_order: QuatOrder | None = None,
     base: str | None = None,
+    setting: str = "",
 ) -> list[Clip]:
     """Read, check and resample motions, as `tracking` does.
 
@@ -59,12 +61,21 @@ def read(
         dt: Seconds between the frames that are returned.
         fps, quat_order: As `task.motion_fps` and `task.motion_quat_order`.
         base: The robot's floating body, if the model has several.
+        setting: What errors call `files`, such as "algo.Mine.motion". They add "_fps" and "_quat_order" to it.
     """
     if not dt > 0:
         raise ConfigError(f"dt={dt} must be over 0. Give the seconds between frames, such as env.dt.")
+    if quat_order not in (None, "xyzw", "wxyz"):
+        raise ConfigError(f"quat_order={quat_order!r} is unknown. Give 'xyzw' or 'wxyz'.")
     model = robot if isinstance(robot, mujoco.MjModel) else compile_model(load_robot(os.fspath(robot)))
     skeleton = skeleton_of(model, base)
-    library = read_library(in_full(files), fps, quat_order, skeleton, dt)
+    try:
+        library = read_library(in_full(files), fps, quat_order, skeleton, dt)
+    except ConfigError as error:
+        text = re.sub(
+            r"task\.motion(_(\w+))?", lambda x: setting + (x[1] or "") if setting else x[2] or "files", str(error)
+        )
+        raise ConfigError(text) from None
     return [
         Clip(name, dt, skeleton.in_scene(x.frames), x.velocities(skeleton), skeleton.qpos)
         for name, x in library.items()
@@ -78,19 +89,31 @@ def skeleton_of(model: mujoco.MjModel, base: str | None) -> Skeleton:
 
 
 def read_library(
-    entries: str | list[str], fps: FrameRates, quat_order: QuatOrder | None, robot: Skeleton, dt: float
+    entries: str | list[str],
+    fps: FrameRates,
+    quat_order: QuatOrder | None,
+    robot: Skeleton,
+    dt: float,
+    fps_is_inherited: bool = False,
 ) -> Library:
+    """An `fps` that was given for other files need not fit these."""
     paths, library, seconds = find_files(entries), Library(), 0.0
     rates: dict[str, float] = {}
+    known = list(dict.fromkeys([*paths, *(x.stem for x in paths.values())]))
     for pattern, rate in (fps if isinstance(fps, Mapping) else {} if fps is None else {"(?s).*": fps}).items():
-        if not 0 < rate <= MAX_FPS:
-            raise ConfigError(f"task.motion_fps has {rate}. Give over 0 and up to {MAX_FPS} frames a second.")
-        rates |= dict.fromkeys(select([pattern], paths, "task.motion_fps", "clip's name"), rate)
+        if not (isinstance(rate, int | float) and 0 < rate <= MAX_FPS):
+            raise ConfigError(f"task.motion_fps has {rate!r}. Give over 0 and up to {MAX_FPS} frames a second.")
+        asked = "task.motion_fps"
+        fitting = set(
+            matches(pattern, known, asked) if fps_is_inherited else select([pattern], known, asked, "clip's name")
+        )
+        rates |= {name: rate for name, path in paths.items() if fitting & {name, path.stem}}
     for name, path in paths.items():
+        alone = entries == str(path) and not fps_is_inherited
         with reading(path):
             episodes = read_rollouts(path, robot) if is_rollouts(path) else {}
         motions = {f"{name}/{episode}": Motion.of(x, robot, dt) for episode, x in episodes.items()}
-        motions = motions or {name: Motion.read(path, rates.get(name), quat_order, robot, dt, entries == str(path))}
+        motions = motions or {name: Motion.read(path, rates.get(name), quat_order, robot, dt, alone)}
         library |= {name: dataclasses.replace(x, frames=x.frames.astype(np.float32)) for name, x in motions.items()}
         if (seconds := seconds + sum(x.seconds for x in motions.values())) > 3600 * MAX_HOURS:
             raise ConfigError(

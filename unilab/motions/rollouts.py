@@ -12,6 +12,7 @@ from unilab.motions.recording import Recording, numbered_columns, require_short,
 from unilab.motions.skeleton import Skeleton
 
 _ARRAYS = ("qpos", "terminated", "truncated", "metadata")
+_SHORTEST_PART = 1.0  # s, of an episode that the recording's end cut off
 
 
 def is_rollouts(path: Path) -> bool:
@@ -36,7 +37,8 @@ def read_rollouts(path: Path, robot: Skeleton) -> dict[str, Recording]:
     for env in range(envs):
         ends = np.flatnonzero((terminated | truncated)[:, env]) + 1
         for number, steps in enumerate(np.split(np.arange(len(qpos)), ends)):
-            if len(steps) > 1 and not terminated[steps[-1], env]:
+            is_whole = len(steps) > 1 and truncated[steps[-1], env]
+            if is_whole or (len(steps) > _SHORTEST_PART * fps and not terminated[steps[-1], env]):
                 require_short(path, len(steps), fps)
                 frames = qpos[steps, env, columns].astype(float)
                 recording = Recording(
@@ -46,5 +48,7 @@ def read_rollouts(path: Path, robot: Skeleton) -> dict[str, Recording]:
                     follow_names(recording, names_by_column(names[columns][7:], str(path), robot), robot)
                 recording.knows_joint_order, found[f"{env}.{number}"] = True, recording
     if not found:
-        raise ConfigError(f"Every episode in {path} fails. Record a policy that stays up.")
+        raise ConfigError(
+            f"Every episode in {path} fails, or is cut off at once. Record a policy that stays up, for longer."
+        )
     return found

@@ -103,8 +103,8 @@ class Tracking(parts.LeggedTask):
         "spin": 0.3,
         "position": 1.0,
         "joints": 0.5,
-        "action_rate": 0.1,
-        "fall": 900.0,  # about 3 s of reward. Without it, the policy risks falls to track more closely
+        "action_rate": 0.5,  # with less, the feet rattle
+        "fall": 150.0,  # about 0.5 s of reward. Much more drowns out the other terms, and slows learning
     }
 
     preset: ClassVar = "tracking"

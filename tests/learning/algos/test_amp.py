@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -65,7 +67,8 @@ def test_it_resumes_exactly(capsys):
     words += [f"algo.Amp.{key}={x}" for key, x in still(0).items()]
     cli(capsys, *words, "iterations=3", "run_dir=whole")
     cli(capsys, *words, "iterations=1", "run_dir=parts")
-    cli(capsys, "train", "resume=parts", "iterations=3")
+    with contextlib.chdir("parts"):
+        cli(capsys, "train", "resume=.", "iterations=3")
     whole, parts = (checkpoint(x, 3)["learner"]["Amp.discriminator_state_dict"] for x in ("whole", "parts"))
     torch.testing.assert_close(whole, parts, rtol=0, atol=0)
 
@@ -80,6 +83,8 @@ def test_it_replays_from_graphs(warp_cpu):
 
 def test_it_says_what_it_needs(capsys):
     assert "algo.Amp.motion" in cli_error(capsys, "train", "task=velocity", "backend=cpu", "env.num_envs=4", AMP)
+    words = "train", "task=velocity", "backend=cpu", "env.num_envs=4", AMP, f"algo.Amp.motion={still(0)['motion']}"
+    assert "algo.Amp.motion_fps=30" in cli_error(capsys, *words)
     assert "free" in cli_error(capsys, "train", "backend=cpu", "env.num_envs=4", AMP, "algo.Amp.motion=x.csv")
 
 

@@ -1,10 +1,12 @@
 """Adversarial motion priors (Peng et al., 2021): a reward for moving in the style of some clips."""
 
 import itertools
-from typing import Literal
+from pathlib import Path
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
+from pydantic import AfterValidator
 from torch import Tensor, nn
 
 import unilab
@@ -13,13 +15,21 @@ from unilab.learning.parts import Adam, Losses, Minibatch, Normalizer, Rate, Siz
 from unilab.robots.rotations import inverse, multiply, to_rotvec, unrotate
 
 
+def _in_full(path: str) -> str:
+    """So that a resume finds it from any working folder."""
+    return path and str(Path(path).expanduser().absolute())
+
+
+_Path = Annotated[str, AfterValidator(_in_full)]
+
+
 class Amp(unilab.Extension):
     """A discriminator learns to tell the policy's steps from the clips'. The policy is paid for those that pass.
 
     It sees neither where the robot is nor where it is going, which is for the task to say.
     """
 
-    motion: str | list[str] | None = None
+    motion: _Path | list[_Path] | None = None
     """As `tracking` takes it, and likewise the next two."""
     motion_fps: float | dict[str, float] | None = None
     motion_quat_order: Literal["xyzw", "wxyz"] | None = None
@@ -34,12 +44,15 @@ class Amp(unilab.Extension):
         env, device = self.learner.env, self.learner.device
         if not self.motion:
             raise UnusableError("clips, as in algo.Amp.motion=FOLDER")
-        options = {
-            "fps": self.motion_fps,
-            "quat_order": self.motion_quat_order,
-            "base": getattr(env.task, "base", None),
-        }
-        clips = unilab.motions.read(self.motion, env.sim.model, dt=env.dt, **options)  # type: ignore[arg-type]
+        clips = unilab.motions.read(
+            self.motion,
+            env.sim.model,
+            dt=env.dt,
+            fps=self.motion_fps,
+            quat_order=self.motion_quat_order,
+            base=getattr(env.task, "base", None),
+            setting=f"algo.{type(self).__name__}.motion",
+        )
         self.columns, self.vertical = clips[0].robot, torch.tensor([0.0, 0.0, 1.0], device=device)
         poses = [np.concatenate([x.qpos[part, x.robot] for x in clips]) for part in (np.s_[:-1], np.s_[1:])]
         self.examples = self.features(*(torch.tensor(x, dtype=torch.float32, device=device) for x in poses))

@@ -48,7 +48,10 @@ def restore_env(
 ) -> TorchEnv:
     """An env that the `learner`'s networks fit, on the stored model unless a changed setting might shape the scene."""
     rebuild = checkpoint.run["needs_build"] or saved.changes_scene
-    with rebuilding(None if saved.is_edited else checkpoint.model), trained_with(checkpoint.config["env"]["randomize"]):
+    with (
+        rebuilding(None if saved.is_edited else checkpoint.model, saved.named),
+        trained_with(checkpoint.config["env"]["randomize"]),
+    ):
         env = repeatable_env(saved.task, cfg, checkpoint.setup_seed, None if rebuild else checkpoint.model())
     stepper_of(env).attribute_state.learned.keeps_untrained = saved.changes_scene
     scene = stepper_of(env).scene

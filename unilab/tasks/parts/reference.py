@@ -15,7 +15,7 @@ from torch import Tensor
 from unilab.common.memory import require_memory
 from unilab.env.model_files import model_bytes
 from unilab.env.playlist import Playlist
-from unilab.env.scene import compile_model, stored_model
+from unilab.env.scene import compile_model, is_inherited, stored_model
 from unilab.env.sim import Sim
 from unilab.env.symmetry import NotSymmetricError
 from unilab.errors import ConfigError
@@ -55,10 +55,11 @@ def add_motion(
     robot, dt = skeleton_of(compile_model(spec), task.base), task.sim_dt * task.decimation
     paths, run = None if files is None else in_full(files), stored_model()
     source, stored = repr((paths, fps, quat_order, robot.names)), run and StoredMotions.of(run)
-    if run and stored and stored.source == source:
+    if run and stored and stored.source == source and is_inherited("motion"):
         stored = stored.copy(run, spec)
     elif paths:
-        stored = StoredMotions.add(spec, library := read_library(paths, fps, quat_order, robot, dt), source)
+        is_lenient = is_inherited("motion_fps") or bool(run and isinstance(fps, dict))  # it is merged with the run's
+        stored = StoredMotions.add(spec, library := read_library(paths, fps, quat_order, robot, dt, is_lenient), source)
         _describe(library)
     elif fps or quat_order:
         setting = f"task.motion_fps={fps}" if fps else "task.motion_quat_order"
@@ -76,8 +77,8 @@ def _describe(library: Library) -> None:
     if len(library) == 1:
         log.info("The motion lasts %.2f s: %s.", first.seconds, "; ".join(first.changes))
     else:
-        text = "The %d clips last %.1f minutes, from %.1f to %.1f s each. Each was resampled, and set on the ground."
-        log.info(text, len(library), sum(seconds) / 60, min(seconds), max(seconds))
+        text = "The %d clips last %.0f s in all, from %.1f to %.1f s each. Each was resampled, and set on the ground."
+        log.info(text, len(library), sum(seconds), min(seconds), max(seconds))
 
 
 class Row:
