@@ -1,7 +1,7 @@
 """Whether AMP follows its data: python benchmarks/style.py FOLDER [--robot menagerie:unitree_go1]
 
 Two `velocity` policies learn different gaits and are recorded. examples/amp.py then trains on each recording. Gaits are
-compared in plain NumPy, by figures that the discriminator has no part in. What is already in FOLDER is not made again.
+compared by figures that the discriminator has no part in. What is already in FOLDER is not made again.
 """
 
 import argparse
@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from scipy.spatial import KDTree
+import torch
 
 import unilab
 
@@ -49,7 +49,7 @@ def main() -> None:
             states[run.name] = joint_states(unilab.record(run, run.with_suffix(".npz"), 500, calm, num_envs=32))
 
     scale = np.concatenate([states[name] for name in GAITS]).std(axis=(0, 1))
-    trees = {name: KDTree((states[name] / scale).reshape(-1, len(scale))) for name in GAITS}
+    rows = {name: torch.from_numpy(own / scale).float().flatten(0, 1) for name, own in states.items()}
     columns = [
         "policy",
         "strides a second",
@@ -61,7 +61,7 @@ def main() -> None:
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for name, own in states.items():
         (frequency, reach), metrics = strides(own), unilab.evaluate(args.folder / name, 200, seed=1)["metrics"]
-        distances = [tree.query((own[::5] / scale).reshape(-1, len(scale)))[0].mean() for tree in trees.values()]
+        distances = [float(torch.cdist(rows[name][::5], rows[gait]).amin(dim=1).mean()) for gait in GAITS]
         cells = [
             f"{50 * frequency:.1f}",
             *(f"{x:.2f}" for x in (reach, *distances)),
