@@ -114,8 +114,6 @@ def run(robot, controller, meta, given, seconds, motion=()):
 
 def first_pose(row, meta):
     """A row starts with the base's quaternion, and the positions of the joints that the policy drives."""
-    if len(row) != len(meta["start"]["reference"]):
-        raise ValueError("the motion was exported from another run")
     angles = dict(zip(meta["task_settings"]["joints"], row[4:].tolist(), strict=False))
     return [angles.get(name, x) for name, x in zip(meta["joints"], meta["default_pose"], strict=True)], row[:4]
 
@@ -146,6 +144,8 @@ def main():
             if not args.motion[0].endswith(".npz"):
                 parser.error("--motion takes the .npz from `unilab export RUN format=reference task.motion=CLIP`")
             clips = np.load(args.motion[0])
+            if other := [key for key, x in json.loads(clips.zip.comment).items() if meta["task_settings"][key] != x]:
+                parser.error(f"--motion was exported with other {other}. Export it from the controller's own run")
             motion = clips[[*args.motion, *clips.files][1]]
             seconds = min(args.seconds or np.inf, len(motion) * meta["control_period"])
             meta["default_pose"], meta["start"]["quat"] = first_pose(motion[0], meta)

@@ -6,7 +6,8 @@ import onnxruntime
 import pytest
 
 import unilab
-from support import ROOT, python, tiny_run
+from motion_support import clip_options, qpos_at, save_library
+from support import ROOT, python, start, tiny_run
 
 pytestmark = pytest.mark.slow
 SCRIPT = ROOT / "examples/run_controller.py"
@@ -37,3 +38,12 @@ def test_it_ramps_up_gently_and_goes_to_damping_on_any_danger():
         assert len(kp) == 111 and kp[:-1].all() and not kp[-1].any() and kd[-1].all()
         assert np.abs(np.diff(targets[:100], axis=0, prepend=0)).max() < 0.04
         np.testing.assert_allclose(targets[99], meta["default_pose"])
+
+
+def test_it_takes_a_motion_only_from_a_run_with_the_same_gains():
+    run = tiny_run("tracking", save_library(), iterations=0)
+    path, clip = unilab.export(run, format="controller"), clip_options(qpos_at(np.arange(90) / 50, 2.5), "new.npy")
+    unilab.export(run, "own.npz", format="reference", task_options=clip)
+    unilab.export(run, "other.npz", format="reference", task_options=clip | {"kp": 77})
+    assert "Ran for 0.1 s" in python(SCRIPT, path, "--motion", "own.npz", "--seconds", "0.1").stdout
+    assert "exported with other ['kp']" in start(SCRIPT, path, "--motion", "other.npz").communicate()[1]

@@ -1,6 +1,7 @@
 """`unilab.export`: a run's policy in one of three formats, or motions for its controller. See docs/export.md."""
 
 import io
+import json
 import os
 import zipfile
 from collections.abc import Mapping
@@ -28,6 +29,7 @@ Format = Literal["policy", "controller", "unitree", "reference"]
 
 CONTROLLER_VERSION = 1
 _AS_ON_A_ROBOT = {"num_envs": 1, "randomize": [], "action_delay": 0, "max_divergence_rate": 1}
+_OF_A_MOTION = ("motion", "mirror", "max_episode_seconds")
 _IN_ONNX = "ONNX computes it differently from torch, so write it another way"
 
 
@@ -136,6 +138,9 @@ def _write_reference(path: Path, env: TorchEnv, actor: Actor, metadata: dict[str
             f"format=reference is for motions, and {type(env.task).__name__} has none. Use format=controller."
         )
     with zipfile.ZipFile(contents := io.BytesIO(), "w") as archive:  # np.savez has names of its own, such as "file"
+        # Rows hold feedforward targets, which suit only the robot and the gains that they were made for.
+        settings = {key: x for key, x in shared_settings(env.task).items() if not key.startswith(_OF_A_MOTION)}
+        archive.comment = json.dumps(settings).encode()
         for index, name in enumerate(playlist.seconds):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, playlist.inputs(index).numpy())
