@@ -33,12 +33,12 @@ class Amp(unilab.Extension):
     """As `tracking` takes it, and likewise the next two."""
     motion_fps: float | dict[str, float] | None = None
     motion_quat_order: Literal["xyzw", "wxyz"] | None = None
-    weight: Weight = 4.0
+    weight: Weight = 8.0
     """Of the style reward, which lies between 0 and 1."""
     hidden_dims: list[Size] = [128, 128]
-    learning_rate: Rate = 3e-4
-    gradient_penalty: Weight = 5.0
-    """It keeps the discriminator smooth, so that its reward points the way to the clips."""
+    learning_rate: Rate = 1e-3
+    gradient_penalty: Weight = 0.5
+    """It keeps the discriminator smooth, so that its reward points the way to the clips. At 5 it blurs gaits."""
 
     def setup(self) -> None:
         env, device = self.learner.env, self.learner.device
