@@ -90,7 +90,8 @@ def test_odometry_follows_the_bases_true_error():
     obs = [env.step(constant(env)).obs for _ in range(80)][-1]
     behind = (env.sim.qpos[0, :2] - torch.tensor([0.08, 0])).numpy()
     own_frame = np.array([[np.cos(0.3), np.sin(0.3)], [-np.sin(0.3), np.cos(0.3)]])
-    expected = [*own_frame @ [-0.05, 0], 0, *own_frame @ behind]
+    slower = env.sim.qvel[0, :3].numpy() - [0.05, 0, 0]  # the base still sways
+    expected = [*own_frame @ slower[:2], slower[2], *own_frame @ behind]
     assert behind[0] < -0.07
     np.testing.assert_allclose(obs["policy"][0, env.layout.observations["policy"]["odometry"]], expected, atol=0.006)
 
