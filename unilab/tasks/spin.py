@@ -4,7 +4,7 @@ To change more than a term or two, copy this file: unilab train task=my_spin.py:
 """
 
 import math
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -109,6 +109,15 @@ class Spin(parts.HandTask):
         zero = torch.zeros_like(half_yaw)
         pose = [self._start.expand(sim.num_envs, -1), half_yaw.cos(), zero, zero, half_yaw.sin()]
         sim.write("qpos", torch.cat(pose, dim=1), mask, joint="cube")
+
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        joints = {"joints": self._driven.names, "default": self._driven.default_position.flatten().tolist()}
+        terms = {
+            "joint_positions": joints | {"units": "rad", "formula": "qpos - default"},
+            "joint_targets": joints | {"units": "rad", "formula": "the servo's target - default"},
+            "last_action": {"joints": self._driven.names, "units": "1", "formula": "the last output, within ±1"},
+        }
+        return {"observations": terms}
 
     def is_dropped(self, sim: Sim) -> Tensor:
         offset = self._offset(sim)

@@ -48,7 +48,7 @@ def test_the_posture_follows_the_clips():
             "steps_per_env": 12,
             "init_std": 0.3,
         }
-        run = tiny_run("velocity", options, env={"num_envs": 64}, algo=algo, iterations=60)
+        run = tiny_run("velocity", options, env={"num_envs": 64}, algo=algo, iterations=120)
         heights.append(np.load(unilab.record(run, steps=40, num_envs=4))["qpos"][20:, :, 2].mean())
     assert heights[0] > heights[1] + 0.05
 

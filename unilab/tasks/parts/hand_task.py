@@ -162,6 +162,8 @@ class HandTask(Task):
 
     def _set_time_step(self, scene: mujoco.MjSpec) -> None:
         set_solver(scene, stiff=True)  # a finger is very light for its servo
+        # With a walker's 10 iterations, a third of a grasp's steps do not converge, and the engines then disagree.
+        scene.option.iterations = scene.option.ls_iterations = 50
         sim_dt, decimation = self.sim_dt, self.decimation
         if sim_dt is None:
             model = compile_model(scene)
