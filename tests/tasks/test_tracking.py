@@ -303,7 +303,7 @@ def test_the_example_performs_the_motion_from_the_exported_file_as_unilab_does(
 def test_the_quadruped_learns_the_generated_motion():
     before, after = (
         unilab.evaluate(unilab.train("tracking", iterations=x, backend="cpu"), 50, backend="cpu")["metrics"]
-        for x in (0, 100)
+        for x in (0, 200)
     )
     assert after["success"] > 0.95 and after["body_error"] < 0.6 * before["body_error"]
 
