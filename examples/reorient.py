@@ -24,20 +24,23 @@ class Reorient(Spin):
     def to_goal(self, sim):
         return difference(self.goal, sim.joint("cube").qpos[:, 3:])
 
+    def has_reached(self, sim):
+        return self.to_goal(sim).norm(dim=1) < TOLERANCE
+
     def rewards(self, sim):
         error = self.to_goal(sim)
         progress = (self.turning * torch.nn.functional.normalize(error)).sum(dim=1).clamp(-self.top_rate, self.top_rate)
-        return super().rewards(sim) | {"progress": progress, "reached": (error.norm(dim=1) < TOLERANCE).float()}
+        return super().rewards(sim) | {"progress": progress, "reached": self.has_reached(sim).float()}
 
     def metrics(self, sim):
-        reached = self.to_goal(sim).norm(dim=1) < TOLERANCE
+        reached = self.has_reached(sim)
         return {
             "success": (self.goals_reached + reached > 0) & ~self.is_dropped(sim),
             "goals_a_second": reached / sim.dt,
         }
 
     def advance(self, sim, terminated, truncated):
-        reached = self.to_goal(sim).norm(dim=1) < TOLERANCE
+        reached = self.has_reached(sim)
         self.goals_reached.add_(reached)
         self.draw_goal(sim, reached)
 

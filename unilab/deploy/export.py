@@ -75,9 +75,14 @@ def write_export(
     with trusting(trust_code):
         settings = {"num_envs": 2} if format == "policy" else _AS_ON_A_ROBOT
         env, actor = load_parts(checkpoint, task_options, task, {"backend": "cpu"} | settings)
-    writers = {"policy": write_policy, "controller": _write_controller, "unitree": _write_unitree}
+    writers = {
+        "policy": write_policy,
+        "controller": _write_controller,
+        "unitree": _write_unitree,
+        "reference": _write_reference,
+    }
     with env:
-        return path, writers.get(format, _write_reference)(path, env, actor, {"iteration": checkpoint.iteration})
+        return path, writers[format](path, env, actor, {"iteration": checkpoint.iteration})
 
 
 def _output_folder(path: Path) -> Path:

@@ -140,9 +140,10 @@ def score(env: TorchEnv, policy: Policy, episodes: int) -> Score:
         for agent, own in zip(env.layout.agents or [""], reward.view(env.num_envs, -1).T, strict=True):
             add("return", agent, own, counted)
         for name, value in (info["metrics"] | {"terminated": terminated, "diverged": info["diverged"]}).items():
-            add("per episode", name, value, counted & ended) if value.dtype == torch.bool else add(
-                "per step", name, value, sound
-            )
+            if value.dtype == torch.bool:
+                add("per episode", name, value, counted & ended)
+            else:
+                add("per step", name, value, sound)
         obs = turns.go_on(ended) or obs
     env.check()
 
