@@ -72,4 +72,5 @@ class StartSampler:
         any_clip = (within * len(self.lasts)).long().clamp(max=len(self.lasts) - 1)
         clip = torch.where(self.is_sampling, torch.where(is_sampled, self.clip_at(frame), any_clip), self._chosen)
         fixed = self.firsts[clip] + self._fixed.clamp(min=0)
-        return torch.where(is_sampled, frame, fixed).minimum(self.lasts[clip] - 1)
+        # The outer choice shows an export that a fixed start depends on no draw, so that it needs no input for it.
+        return torch.where(self._fixed < 0, torch.where(is_sampled, frame, fixed), fixed).minimum(self.lasts[clip] - 1)
