@@ -214,12 +214,16 @@ class Driver:
 
     @contextlib.contextmanager
     def _precision(self) -> Iterator[None]:
-        """TF32 is for the networks alone: a task's own products stay exact."""
-        matmul: Any = torch.backends.cuda.matmul
+        """These are for the networks alone: a task's own products stay as they are."""
+        backends: Any = torch.backends
         with contextlib.ExitStack() as stack:
-            if self.learner.tf32:
-                stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-                matmul.fp32_precision = "tf32"
+            for matmul, precision, is_wanted in [
+                (backends.cuda.matmul, "tf32", self.learner.tf32),
+                (backends.mkldnn.matmul, "bf16", self.env.device.type == "cpu" and _onednn_stays_exact()),
+            ]:
+                if is_wanted:
+                    stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+                    matmul.fp32_precision = precision
             yield
 
     def _live(self) -> dict[str, Tensor]:
@@ -385,6 +389,16 @@ class Driver:
             self._rollout._buffers[name].copy_(own["buffers"][name])
         if self._replay is not None:
             self._replay._load(own.get("replay", {}), same_episodes)
+
+
+@functools.cache
+def _onednn_stays_exact() -> bool:
+    """Allowing bfloat16 hands products from MKL to oneDNN, which is twice as fast on AMD's processors.
+
+    Only with Intel's AMX does oneDNN take up that offer. Without it, every product is still in float32.
+    """
+    has = torch.cpu.get_capabilities()
+    return bool(has.get("avx512_bf16") and not has.get("amx_bf16"))
 
 
 def _as_trained(shared: dict[str, Any]) -> dict[str, Any]:
