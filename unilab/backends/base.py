@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import mujoco
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +40,24 @@ class Capabilities:
     """It has `camera` and `render`. Videos and the viewer need neither: they draw any backend's state."""
     history: bool = False
     """`field` and `write` take "history" too, so that a delayed servo can start an episode at rest."""
+    rays: bool = False
+    """It has `rays` and `render`."""
+
+
+@dataclass(frozen=True)
+class RayBundle:
+    """Rays that move with a frame, which is at `pos` and `quat` in a `body`."""
+
+    body: int
+    pos: np.ndarray
+    quat: np.ndarray
+    level: bool
+    """They turn only with the heading of the frame's x axis, and not with its tilt."""
+    origins: np.ndarray
+    directions: np.ndarray
+    """(n, 3) in that frame, as `origins` is. Each has length 1."""
+    geoms: np.ndarray
+    """bool (ngeom,): those that they can hit."""
 
 
 class Backend(ABC):
@@ -110,8 +129,12 @@ class Backend(ABC):
         """
         raise NotImplementedError
 
+    def rays(self, bundle: RayBundle) -> Tensor:
+        """The live distances, (num_envs, n), as `mj_ray` gives them: -1 for a miss. They change only in `render`."""
+        raise NotImplementedError
+
     def render(self) -> None:  # noqa: B027  (optional for subclasses)
-        """Draw the refreshed state into every `camera` that was asked for."""
+        """Bring every `camera` and all `rays` that were asked for up to date with the refreshed state."""
 
     def track_touches(self, touched: Tensor, columns: Sequence[tuple[int, int]]) -> bool:
         """From now on, set `touched[env, i]` in each substep in which `sensordata[env, start:stop]` is not all zero.

@@ -15,7 +15,7 @@ import yaml
 from unilab.common.files import in_run, output_path, refusing_long_paths, write_file
 from unilab.deploy import onnx_files, unitree
 from unilab.deploy.policy_file import write_policy
-from unilab.deploy.policy_metadata import shared_settings
+from unilab.deploy.policy_metadata import cameras_in_use, shared_settings
 from unilab.deploy.rehearsal import calm_controller, rehearse, require_same
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
@@ -100,7 +100,7 @@ def _write_controller(path: Path, env: TorchEnv, actor: Actor, metadata: dict[st
     for number, step in enumerate(steps):
         got = dict(zip(outputs, run(step.inputs), strict=True))
         require_same(got, {name: step.results[name] for name in outputs}, number, _IN_ONNX)
-    metadata = metadata | controller.hardware.describe()
+    metadata = metadata | controller.hardware.describe() | cameras_in_use(env)
     metadata |= {
         "format_version": CONTROLLER_VERSION,
         "control_period": env.dt,

@@ -9,6 +9,7 @@ import torch
 
 from unilab.config.configurable import plain_settings
 from unilab.config.validation import plain
+from unilab.env.cameras import describe_camera
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.errors import ConfigError
@@ -46,10 +47,16 @@ def policy_metadata(env: TorchEnv, groups: list[str]) -> dict[str, Any]:
         "task_settings": shared_settings(env.task),
         "task": _without_folders(own),
         **describe_actions(env),
+        **cameras_in_use(env),
         # A few steps of a motion may well hold one pose.
         **(dict.fromkeys(("action_scale", "default_pose", "action_clip")) if "moving_targets" in own else {}),
         **({"agents": {name: list(x) for name, x in env.layout.agents.items()}} if env.layout.agents else {}),
     }
+
+
+def cameras_in_use(env: TorchEnv) -> dict[str, Any]:
+    cameras = [describe_camera(env.sim.model, *x) for x in stepper_of(env).context.cameras]
+    return {"cameras": cameras} if cameras else {}
 
 
 def shared_settings(task: Task) -> Any:

@@ -28,7 +28,7 @@ from unilab.errors import ConfigError, UnilabError, one_line
 log = logging.getLogger(__name__)
 
 _stored: ContextVar[Callable[[], mujoco.MjModel] | None] = ContextVar("stored", default=None)
-_named: ContextVar[Collection[str]] = ContextVar("named", default=())
+_named: ContextVar[Collection[str] | None] = ContextVar("named", default=None)
 
 
 @dataclasses.dataclass
@@ -78,8 +78,11 @@ def compile_model(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 
 @contextlib.contextmanager
-def rebuilding(stored: Callable[[], mujoco.MjModel] | None, named: Collection[str] = ()) -> Iterator[None]:
-    """Around building a run's scene with other settings, so that `build` can take data from the run's own model."""
+def rebuilding(stored: Callable[[], mujoco.MjModel] | None, named: Collection[str] | None = ()) -> Iterator[None]:
+    """Around building a run's scene with other settings, so that `build` can take data from the run's own model.
+
+    `named` are the settings that the user gave. With None, no setting comes from a run.
+    """
     tokens = _stored.set(stored and functools.cache(stored)), _named.set(named)
     try:
         yield
@@ -89,8 +92,9 @@ def rebuilding(stored: Callable[[], mujoco.MjModel] | None, named: Collection[st
 
 
 def is_inherited(setting: str) -> bool:
-    """For `build`: a run is being rebuilt, and the user has not given this setting again."""
-    return _stored.get() is not None and setting not in _named.get()
+    """For `build`: the settings come from a run, and the user has not given this one again."""
+    named = _named.get()
+    return named is not None and setting not in named
 
 
 def stored_model() -> mujoco.MjModel | None:

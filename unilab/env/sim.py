@@ -16,6 +16,7 @@ from unilab.backends.base import FIELDS, WRITABLE_FIELDS
 from unilab.common.memory import require_memory
 from unilab.common.mjmodel import object_id
 from unilab.env.agents import checked_columns
+from unilab.env.rays import BYTES_PER_RAY, ray_bundle
 from unilab.env.step.state_store import Lifetime
 from unilab.errors import ConfigError, TaskError, suggest
 
@@ -192,7 +193,29 @@ class Sim:
             require_memory(self.num_envs, _BYTES_PER_PIXEL * width * height, self.device, "the camera's resolution")
             for kind, image in zip(Camera._fields, self._backend.camera(camera, width, height), strict=True):
                 self._context.view(f"{key}.{kind}", image.detach)
+            self._context.cameras.append((name, width, height))
         return Camera(*(self._context.views[f"{key}.{kind}"] for kind in Camera._fields))
+
+    def rays(
+        self,
+        frame: str,
+        origins: np.typing.ArrayLike,
+        directions: np.typing.ArrayLike,
+        level: bool = False,
+        geoms: Sequence[int] | np.ndarray | None = None,
+    ) -> Tensor:
+        """(num_envs, n): how far each ray goes, or -1, fresh after a step and after a reset. Ask for it in `setup`.
+
+        `origins` and `directions`, (n, 3), are in the `frame` of a site or a body. With `level`, they turn only with
+        its heading. They hit the `geoms` with these ids: by default all that are visible, but for that robot's own.
+        """
+        if not self._backend.capabilities.rays:
+            raise ConfigError(f"{type(self._backend).__name__} casts no rays. Use backend=mjwarp or backend=cpu.")
+        if self.is_built:
+            raise ConfigError(f"The rays from {frame!r} are asked for too late. Do that in the task's setup().")
+        bundle = ray_bundle(self.model, frame, origins, directions, level, geoms)
+        require_memory(self.num_envs, BYTES_PER_RAY * len(bundle.origins), self.device, "the number of rays")
+        return self._context.view(f"rays({frame!r}, {len(self._context.views)})", lambda: self._backend.rays(bundle))
 
     def param(self, name: str) -> Tensor:
         """Each env's value of an `MjModel` field, such as "body_mass" or "opt.gravity"."""

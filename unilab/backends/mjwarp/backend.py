@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import mujoco
 import mujoco_warp as mjw
@@ -15,16 +15,27 @@ import torch
 import warp as wp
 from torch import Tensor
 
-from unilab.backends.base import DYNAMIC_FIELDS, FORCE_FIELDS, STATE_FIELDS, Backend, Capabilities, masked_copy_
+from unilab.backends.base import (
+    DYNAMIC_FIELDS,
+    FORCE_FIELDS,
+    STATE_FIELDS,
+    Backend,
+    Capabilities,
+    RayBundle,
+    masked_copy_,
+)
 from unilab.backends.mjwarp import kernels
 from unilab.backends.mjwarp.camera import WarpCamera
 from unilab.backends.mjwarp.compile_progress import CompileProgress
 from unilab.backends.mjwarp.limits import bytes_per_world, default_buffer_sizes, upload_model
+from unilab.backends.mjwarp.rays import WarpRays
 from unilab.backends.sensor_history import ALL_ACTUATOR_GROUPS, delays_a_force, history_slots
 from unilab.common.memory import require_memory
 from unilab.common.mjmodel import model_field, needs_full_refresh
 from unilab.cuda.capture import no_garbage_collection
 from unilab.errors import NonFiniteError
+
+_Eye = TypeVar("_Eye", WarpCamera, WarpRays)
 
 # Beyond the fields that tasks see, one step hands these to the next.
 _CARRIED = (
@@ -36,7 +47,7 @@ _CARRIED = (
 class MjwarpBackend(Backend):
     """Runs on CUDA, on the caller's current torch stream, or slowly on Warp's CPU device."""
 
-    capabilities = Capabilities(on_host=False, cameras=True, history=True)
+    capabilities = Capabilities(on_host=False, cameras=True, history=True, rays=True)
 
     def __init__(
         self,
@@ -58,7 +69,7 @@ class MjwarpBackend(Backend):
         self._graphs: dict[str, wp.Graph] = {}
         self._fields: dict[str, Tensor] = {}
         self._params: dict[str, Tensor] = {}
-        self._cameras: list[WarpCamera] = []
+        self._eyes: list[WarpCamera | WarpRays] = []
         self._history_slots: list[wp.array] = []
         with wp.ScopedDevice(self._warp_device), self._progress.shown():
             self._m = upload_model(model)
@@ -237,21 +248,28 @@ class MjwarpBackend(Backend):
         masked_copy_(target, values.to(target.dtype), mask)
 
     def camera(self, camera: int, width: int, height: int) -> tuple[Tensor, Tensor]:
+        new = self._add_eye(lambda: WarpCamera(self.model, self.num_envs, camera, width, height))
+        return new.rgb, new.depth
+
+    def rays(self, bundle: RayBundle) -> Tensor:
+        return self._add_eye(lambda: WarpRays(bundle, self.num_envs)).distances
+
+    def _add_eye(self, make: Callable[[], _Eye]) -> _Eye:
         self.field("geom_xpos")  # from now on, a refresh poses geoms, cameras and lights
         with wp.ScopedDevice(self._warp_device), self._progress.shown():
-            self._cameras.append(new := WarpCamera(self.model, self.num_envs, camera, width, height))
+            self._eyes.append(new := make())
             new.render(self._m, self._d)  # as with a step, the first must be outside a graph
             wp.synchronize_device()
         self._graphs.pop("_render", None)
-        return new.rgb, new.depth
+        return new
 
     def render(self) -> None:
-        if self._cameras:
+        if self._eyes:
             self._replay(self._render)
 
     def _render(self) -> None:
-        for camera in self._cameras:
-            camera.render(self._m, self._d)
+        for eye in self._eyes:
+            eye.render(self._m, self._d)
 
     def state_dict(self) -> dict[str, Tensor]:
         live = {f"data/{name}": self._tensor(name) for name in (*STATE_FIELDS, *_CARRIED)}

@@ -12,9 +12,10 @@ import torch
 from mujoco.batch import MODEL_FIELDS, Batch, SimulationError
 from torch import Tensor
 
-from unilab.backends.base import FORCE_FIELDS, MAX_STATE, STATE_FIELDS, Backend, Capabilities
+from unilab.backends.base import FORCE_FIELDS, MAX_STATE, STATE_FIELDS, Backend, Capabilities, RayBundle
 from unilab.backends.mujoco.cameras import HostCameras
 from unilab.backends.mujoco.float32_copies import Float32Copy, PendingWrites
+from unilab.backends.mujoco.rays import HostRays
 from unilab.backends.mujoco.refresh import Refresher, model_for_stepping, refreshed_sensors
 from unilab.backends.mujoco.sensor_start import SensorStart
 from unilab.backends.mujoco.touches import TouchTracker
@@ -38,7 +39,7 @@ _BYTES_PER_NUMBER = 600  # per degree of freedom and per body: the state, its co
 class MujocoBackend(Backend):
     """The engine works in float64, so each field in use has a float32 copy, updated by every call."""
 
-    capabilities = Capabilities(on_host=True, cameras=True, history=True)
+    capabilities = Capabilities(on_host=True, cameras=True, history=True, rays=True)
 
     def __init__(
         self, model: mujoco.MjModel, num_envs: int, device: torch.device, num_threads: int | None = None, **_: Any
@@ -58,6 +59,8 @@ class MujocoBackend(Backend):
         self._params: dict[str, Float32Copy] = {}
         self._state_writes, self._param_writes = PendingWrites(num_envs), PendingWrites(num_envs)
         self._cameras: HostCameras | None = None
+        self._rays: list[HostRays] = []
+        self._unseen = np.ones(num_envs, bool)  # changed since the last `render`
         self._refresher: Refresher | None = None  # until a derived field is in use
         self._touches: TouchTracker | None = None
         self._sensor_start: SensorStart | None = None
@@ -144,6 +147,7 @@ class MujocoBackend(Backend):
 
     def refresh(self) -> None:
         self._flush()
+        self._unseen |= self._stale
         if not self._refresher or not self._stale.any():
             return
         if self._sensor_start:
@@ -191,12 +195,23 @@ class MujocoBackend(Backend):
         self._param_writes.add(name, self._params[name], values, mask)
 
     def camera(self, camera: int, width: int, height: int) -> tuple[Tensor, Tensor]:
-        self._cameras = self._cameras or HostCameras(self)
+        self.field("xpos")  # from now on, a refresh tells which envs have changed
+        self._cameras, self._unseen[:] = self._cameras or HostCameras(self), True
         return self._cameras.add(camera, width, height)
 
+    def rays(self, bundle: RayBundle) -> Tensor:
+        self._rays.append(new := HostRays(self, bundle, self._params, self._batch.nthread))
+        new.cast(np.arange(self.num_envs))
+        return new.distances
+
     def render(self) -> None:
+        if not (self._rays or self._cameras) or not len(envs := np.flatnonzero(self._unseen)):
+            return
+        self._unseen[:] = False
+        for rays in self._rays:
+            rays.cast(envs)
         if self._cameras:
-            self._cameras.render(self._params)
+            self._cameras.render(torch.from_numpy(envs), self._params)
 
     def state_dict(self) -> dict[str, Tensor]:
         self._flush()

@@ -12,6 +12,8 @@ from unilab.backends.base import Backend
 from unilab.backends.registry import choose_backend, create_backend
 from unilab.errors import ConfigError
 
+_AT_ONCE = 16  # envs. So after a reset, few more are drawn than have changed
+
 
 class HostCameras:
     def __init__(self, source: Backend) -> None:
@@ -23,19 +25,27 @@ class HostCameras:
         model = copy.copy(source.model)
         model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON  # Warp would refuse others, although it solves nothing here
         name, host = choose_backend("mjwarp", "cpu")
-        self._source = source
-        self._copy = create_backend(name, model, source.num_envs, host, only_renders=True)
-        self._everyone = torch.ones(source.num_envs, dtype=torch.bool)
+        self._source, count = source, min(source.num_envs, _AT_ONCE)
+        self._copy = create_backend(name, model, count, host, only_renders=True)
+        self._everyone = torch.ones(count, dtype=torch.bool)
+        self._images: list[tuple[Tensor, Tensor]] = []  # of all envs, and of the copy's
 
     def add(self, camera: int, width: int, height: int) -> tuple[Tensor, Tensor]:
-        return self._copy.camera(camera, width, height)
+        for drawn in self._copy.camera(camera, width, height):
+            self._images.append((torch.zeros(self._source.num_envs, *drawn.shape[1:]), drawn))
+        return self._images[-2][0], self._images[-1][0]
 
-    def render(self, params: Iterable[str]) -> None:
+    def render(self, envs: Tensor, params: Iterable[str]) -> None:
         """`params` are the model fields that differ by env."""
-        for name in ("qpos", "mocap_pos", "mocap_quat"):
-            self._copy.write(name, self._source.field(name), self._everyone)
-        for name in params:
-            if self._copy.has_param(name) and self._copy.param(name).shape == self._source.param(name).shape:
-                self._copy.write_param(name, self._source.param(name), self._everyone)
-        self._copy.refresh()
-        self._copy.render()
+        source, own = self._source, self._copy
+        params = [x for x in params if own.has_param(x) and own.param(x).shape[1:] == source.param(x).shape[1:]]
+        for some in envs.split(own.num_envs):
+            padded = some[torch.arange(own.num_envs) % len(some)]
+            for name in ("qpos", "mocap_pos", "mocap_quat"):
+                own.write(name, source.field(name)[padded], self._everyone)
+            for name in params:
+                own.write_param(name, source.param(name)[padded], self._everyone)
+            own.refresh()
+            own.render()
+            for images, drawn in self._images:
+                images.numpy()[some.numpy()] = drawn[: len(some)].numpy()

@@ -35,6 +35,7 @@ class StepContext:
         after_reset: What they do after its `reset`, given the mask.
         on_input: What `sim.controller_input` does.
         agents: Each agent's action columns, by its name.
+        cameras: Each that is in use, as its name, width and height.
         longest_delay: Of an action, in steps.
         is_set_up: The task's `setup` is over.
         is_built: The dry run is over, so the step can take on no more work.
@@ -57,6 +58,7 @@ class StepContext:
         self.after_physics: list[Callable[[], None]] = []
         self.after_reset: list[Callable[[Tensor], None]] = []
         self.on_input: Callable[[str, Tensor], Tensor] = lambda name, values: values
+        self.cameras: list[tuple[str, int, int]] = []
         self.longest_delay = 0
         self._write_counts: dict[str, int] = {}
         self._phase: str | None = None

@@ -63,7 +63,7 @@ class StaleReads(TorchFunctionMode):
             if (stages == mujoco.mjtStage.mjSTAGE_ACC).all():  # forces belong to the last substep
                 return set()
             needs_velocity = bool((stages == mujoco.mjtStage.mjSTAGE_VEL).any())
-        elif name not in (*KINEMATIC_FIELDS, *DYNAMIC_FIELDS) and not name.startswith("camera"):
+        elif name not in (*KINEMATIC_FIELDS, *DYNAMIC_FIELDS) and not name.startswith(("camera", "rays")):
             return set()
         return {ENGINES_RESET, "qpos", "mocap_pos", "mocap_quat", *(["qvel"] if needs_velocity else [])}
 
