@@ -41,6 +41,13 @@ def test_a_robot_steps_alike_on_every_kind_of_terrain(robot, kind, warp):
     assert share_that_agrees("velocity", options, warp=warp) >= 0.9
 
 
+@pytest.mark.release
+@pytest.mark.parametrize("kind", ["stairs_up", "stairs_down", "gaps", "stones", "boxes"])
+def test_a_robot_steps_alike_among_edges(kind, warp):
+    options = {"terrain": {"kinds": [kind], "levels": 1}, "push_speed": 1.5, "push_seconds": 0.3}
+    assert share_that_agrees("velocity", options, warp=warp) >= 0.9
+
+
 class Dropped(Box):
     """A body tumbles onto a heightfield that is turned and tilted, and perhaps off its rim."""
 

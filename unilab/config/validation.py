@@ -1,11 +1,12 @@
 """Merges settings, and checks them against a dataclass's type hints. An error names the key as the user wrote it."""
 
 import dataclasses
+import functools
 import inspect
 import os
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from types import GenericAlias
-from typing import Any, get_args, get_type_hints
+from typing import Any, ParamSpec, TypeVar, get_args, get_type_hints
 
 import pydantic
 
@@ -14,6 +15,8 @@ from unilab.errors import ConfigError, suggest
 Settings = dict[str, Any]
 """Values by name, as a user gave them or as a run stores them. Sections such as "env" are nested."""
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _CONFIG = pydantic.ConfigDict(arbitrary_types_allowed=True, allow_inf_nan=False)
 
 
@@ -69,6 +72,22 @@ def validated(cls: type, values: Mapping[str, Any], prefix: str, given_elsewhere
         if required and field.name not in values and field.name not in given_elsewhere:
             raise ConfigError(f"The setting '{prefix}{field.name}' has no default. Give it a value.")
     return result
+
+
+def checked_arguments(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Holds a function's arguments to their type hints, as settings are."""
+    validating, names = pydantic.validate_call(config=_CONFIG)(function), list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return validating(*args, **kwargs)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            key = names[place] if isinstance(place := problem["loc"][0], int) and place < len(names) else place
+            raise ConfigError(f"Bad value {key}={problem['input']!r}: {_reason(problem)}.") from None
+
+    return checked
 
 
 def type_hint(cls: type, name: str) -> Any:

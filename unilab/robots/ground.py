@@ -57,6 +57,7 @@ def on_a_slope(model: mujoco.MjModel, angle: float) -> mujoco.MjModel:
     mujoco.mj_kinematics(model, data)
     plane, *others = ground_geoms(model)
     model.geom_contype[others] = model.geom_conaffinity[others] = 0
+    model.geom_matid[others], model.geom_rgba[others, 3], model.geom_size[plane, :2] = -1, 0, 0  # for rays
     model.geom_type[plane], model.geom_dataid[plane], model.geom_rbound[plane] = mujoco.mjtGeom.mjGEOM_PLANE, -1, 0
     model.geom_sameframe[plane], body = 0, data.body(model.geom_bodyid[plane])
     model.geom_pos[plane] = -body.xpos @ body.xmat.reshape(3, 3)

@@ -2,6 +2,7 @@
 
 import mujoco
 import numpy as np
+import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim
@@ -33,6 +34,7 @@ class Feet:
         soles = np.array([stand.site(site).xpos for site in self.sites])
         self.standing = sim.tensor(soles - stand.sensor("position").data * [1, 1, 0])
 
-    def heights(self, ground: HeightMap) -> Tensor:
-        """(num_envs, feet), in m: zero for a foot that stands on the ground."""
-        return ground.clearance(self.position) - self.standing[:, 2]
+    def heights(self, ground: HeightMap, ahead: Tensor | None = None) -> Tensor:
+        """(num_envs, feet), in m: zero for a foot that stands on the ground. `ahead`, (num_envs, 2), moves them all."""
+        position = self.position if ahead is None else self.position + torch.nn.functional.pad(ahead, (0, 1))[:, None]
+        return ground.clearance(position) - self.standing[:, 2]

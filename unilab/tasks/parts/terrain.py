@@ -5,8 +5,10 @@ a robot that walks out of one repeat is moved back by its width, which it cannot
 however far it walks.
 """
 
+import itertools
 import math
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated
 
 import mujoco
 import numpy as np
@@ -17,79 +19,119 @@ from torch import Tensor
 
 from unilab.config.env import Checked
 from unilab.env.sim import Sim
-from unilab.robots.ground import add_ground
+from unilab.errors import ConfigError, suggest
+from unilab.tasks.parts.tile import PERIOD, THICKNESS, TILE, Tile
 
-PERIOD = 4.0  # m, of each pattern
-TILE = 6.0  # m: one period, and a margin for the feet and the height scan
-_CELL = 0.25  # m, of the heightfields
-_TREAD = 0.4  # m
-_STEPS = 4
+_STARTS = "unilab_terrain_starts"
+_STEPS, _STEP_TREAD = 4, 0.4  # m
+_STAIRS, _STAIR_TREAD, _LANDING = 5, 0.3, 1.0
+_STONE_PITCH = 0.5
+_BOXES, _BOX_SIDES = 14, (0.3, 0.9)
 _Height = Annotated[float, Field(gt=0, le=100)]
-_COLOURS = ([0.55, 0.6, 0.65, 1], [0.7, 0.72, 0.75, 1])
 
 
 @dataclass(config=ConfigDict(extra="forbid", allow_inf_nan=False), kw_only=True)
 class Terrain(Checked):
-    """The sizes are those of the hardest level; level k of n has k/n of each."""
+    """The sizes are those of the hardest level, in m. Level k of n has k/n of each."""
 
-    kinds: Annotated[tuple[Literal["slopes", "steps", "bumps"], ...], Field(min_length=1, max_length=6)] = (
-        "slopes",
-        "steps",
-        "bumps",
-    )
+    kinds: Annotated[tuple[str, ...], Field(min_length=1, max_length=12)] = ("slopes", "steps", "bumps")
+    """Or stairs_up, stairs_down, gaps, stones or boxes. Any other NAME is the task's method `terrain_NAME(tile)`."""
     levels: Annotated[int, Field(ge=1, le=16)] = 4
     slope_degrees: Annotated[float, Field(gt=0, le=45)] = 12.0
     step_height: _Height = 0.06
     bump_height: _Height = 0.06
-    """From the lowest to the highest, in m, with one bump every 25 cm."""
+    """From the lowest to the highest, with one bump every 25 cm."""
+    stair_height: Annotated[float, Field(gt=0, le=THICKNESS)] = 0.12
+    gap_width: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """Stepping stones are half as far apart, and up to 40 cm."""
+    box_height: Annotated[float, Field(gt=0, le=THICKNESS)] = 0.1
 
-    def add_to(self, spec: mujoco.MjSpec, rng: np.random.Generator) -> None:
-        """For `build`: add the tiles to a scene. Pass the task's `self.rng`."""
-        for level in range(self.levels):
-            share = (level + 1) / self.levels
-            for column, kind in enumerate(self.kinds):
-                name, centre = f"terrain_{level}_{column}", np.array([level * TILE, column * TILE, 0.0])
-                if kind == "steps":
-                    _add_steps(spec, centre, share * self.step_height)
-                elif kind == "slopes":
-                    _add_heightfield(spec, name, centre, _bowl() * math.tan(math.radians(share * self.slope_degrees)))
-                else:
-                    _add_heightfield(spec, name, centre, _bumps(rng) * share * self.bump_height)
+    @property
+    def has_edges(self) -> bool:
+        """That a shin or a belly may hit."""
+        return not set(self.kinds) <= {"slopes", "steps", "bumps"}
+
+    def add_to(self, spec: mujoco.MjSpec, rng: np.random.Generator, task: object = None) -> None:
+        """For `build`: add the tiles to a scene. Pass the task's `self.rng`, and the task if it has kinds."""
+        kinds, starts = self._kinds(task), []
+        for level, (column, kind) in itertools.product(range(self.levels), enumerate(self.kinds)):
+            if kind not in kinds:
+                way_out = f"Or give the task a method terrain_{kind}(self, tile)."
+                raise ConfigError(f"There is no kind of terrain {kind!r}. {suggest(kind, kinds)} {way_out}")
+            centre = np.array([level * TILE, column * TILE, 0.0])
+            kinds[kind](tile := Tile(spec, f"terrain_{level}_{column}", centre, (level + 1) / self.levels, rng))
+            if not len(tile):
+                raise ConfigError(f"terrain_{kind}() made no ground. Call tile.add_box() or tile.add_heights().")
+            starts.append(min(tile.start_within, PERIOD / 2))
+        if min(starts) < PERIOD / 2:
+            spec.add_numeric(name=_STARTS, data=starts, size=len(starts))
+
+    def _kinds(self, task: object) -> dict[str, Callable[[Tile], None]]:
+        names = ("slopes", "steps", "bumps", "stairs_up", "stairs_down", "gaps", "stones", "boxes")
+        own = {x.removeprefix("terrain_"): getattr(task, x) for x in dir(type(task)) if x.startswith("terrain_")}
+        return {name: getattr(self, f"_{name}") for name in names} | {x: y for x, y in own.items() if callable(y)}
+
+    def _slopes(self, tile: Tile) -> None:
+        """A bowl of four faces, with a ridge where one repeat meets the next."""
+        slope = math.tan(math.radians(tile.difficulty * self.slope_degrees))
+        tile.add_heights(lambda x, y: slope * np.maximum(abs(x), abs(y)))
+
+    def _bumps(self, tile: Tile) -> None:
+        def heights(x: np.ndarray, _: np.ndarray) -> np.ndarray:
+            drawn = tile.rng.random(x.shape) * tile.difficulty * self.bump_height
+            return np.asarray(drawn - drawn.min())
+
+        tile.add_heights(heights)
+
+    def _steps(self, tile: Tile) -> None:
+        _bowl(tile, tile.difficulty * self.step_height, _STEP_TREAD * (2 * np.arange(_STEPS)[::-1] + 1))
+
+    def _stairs_up(self, tile: Tile) -> None:
+        """From a landing at the bottom."""
+        _bowl(tile, tile.difficulty * self.stair_height, PERIOD - _LANDING - 2 * _STAIR_TREAD * np.arange(_STAIRS))
+        tile.start_within = _LANDING / 4
+
+    def _stairs_down(self, tile: Tile) -> None:
+        """From a landing at the top."""
+        tile.add_box()
+        for step in range(1, _STAIRS + 1):
+            side = _LANDING + 2 * _STAIR_TREAD * (_STAIRS - step)
+            tile.add_box(step * tile.difficulty * self.stair_height, length=side, width=side)
+        tile.start_within = _LANDING / 4
+
+    def _gaps(self, tile: Tile) -> None:
+        tile.add_box(-THICKNESS)
+        side = PERIOD / 2 - tile.difficulty * self.gap_width
+        for x, y in itertools.product((0, PERIOD / 2), repeat=2):
+            tile.add_box(0, x, y, side, side)
+        tile.start_within = max(0, side / 2 - 0.6)
+
+    def _stones(self, tile: Tile) -> None:
+        """Around a platform of three by three."""
+        tile.add_box(-THICKNESS)
+        gap = min(tile.difficulty * self.gap_width / 2, 0.4)
+        tile.add_box(0, 0, 0, 3 * _STONE_PITCH - gap, 3 * _STONE_PITCH - gap)
+        for x, y in itertools.product(np.arange(-PERIOD / 2, PERIOD / 2, _STONE_PITCH), repeat=2):
+            if max(abs(x), abs(y)) > _STONE_PITCH:
+                tile.add_box(tile.rng.uniform(-0.02, 0) * tile.difficulty, x, y, *[_STONE_PITCH - gap] * 2)
+        tile.start_within = 0.2
+
+    def _boxes(self, tile: Tile) -> None:
+        """Around a clearing."""
+        tile.add_box()
+        while len(tile) <= _BOXES:
+            place, sides = tile.rng.uniform(-PERIOD / 2, PERIOD / 2, 2), tile.rng.uniform(*_BOX_SIDES, 2)
+            if (abs(place) - sides / 2).max() > 0.6:
+                tile.add_box(tile.rng.uniform(0.3, 1) * tile.difficulty * self.box_height, *place, *sides)
+        tile.start_within = 0.2
 
 
-def _bowl() -> np.ndarray:
-    """Four faces of slope 1 that meet in the middle, with a ridge where one repeat meets the next."""
-    along = np.linspace(-TILE / 2, TILE / 2, round(TILE / _CELL) + 1)
-    from_centre = np.abs((along + PERIOD / 2) % PERIOD - PERIOD / 2)
-    heights: np.ndarray = np.maximum.outer(from_centre, from_centre)
-    return heights
-
-
-def _bumps(rng: np.random.Generator) -> np.ndarray:
-    repeat = round(PERIOD / _CELL)
-    index = np.arange(round(TILE / _CELL) + 1) % repeat
-    return rng.random((repeat, repeat))[np.ix_(index, index)]
-
-
-def _add_heightfield(spec: mujoco.MjSpec, name: str, centre: np.ndarray, heights: np.ndarray) -> None:
-    size = [TILE / 2, TILE / 2, np.ptp(heights), 0.5]
-    spec.add_hfield(name=name, size=size, nrow=len(heights), ncol=len(heights), userdata=heights.ravel())
-    add_ground(spec, type=mujoco.mjtGeom.mjGEOM_HFIELD, hfieldname=name, pos=centre, rgba=_COLOURS[0])
-
-
-def _add_steps(spec: mujoco.MjSpec, centre: np.ndarray, rise: float) -> None:
-    """The same bowl, in boxes: a heightfield cannot have vertical risers."""
-
-    def box(offset: np.ndarray, half_width: np.ndarray, step: int) -> None:
-        low, high = np.maximum(offset - half_width, -TILE / 2), np.minimum(offset + half_width, TILE / 2)
-        position, size = [*(low + high) / 2, step * rise - 0.25], [*(high - low) / 2, 0.25]
-        add_ground(spec, type=mujoco.mjtGeom.mjGEOM_BOX, pos=centre + position, size=size, rgba=_COLOURS[step % 2])
-
-    box(np.zeros(2), np.full(2, TILE), 0)
-    for step in range(1, _STEPS + 1):
-        for across in np.eye(2):
-            for side in (-1, 1):
-                box(side * PERIOD / 2 * across, np.where(across, (_STEPS + 0.5 - step) * _TREAD, TILE), step)
+def _bowl(tile: Tile, rise: float, ridges: np.ndarray) -> None:
+    """In boxes, since a heightfield has no upright risers. `ridges` are the widths of the steps, from the lowest."""
+    tile.add_box()
+    for step, width in enumerate(ridges, 1):
+        tile.add_box(step * rise, x=PERIOD / 2, length=width)
+        tile.add_box(step * rise, y=PERIOD / 2, width=width)
 
 
 class Curriculum:
@@ -104,7 +146,10 @@ class Curriculum:
         self._levels, self._joint = terrain.levels, joint
         self.level = sim.buffer("terrain_level", dtype=torch.int64, persistent=True)
         self.level.copy_(sim.randint(0, (terrain.levels + 1) // 2, sim.num_envs))
-        self._column = sim.tensor(np.arange(sim.num_envs) % len(terrain.kinds))
+        self._column = sim.tensor(np.arange(sim.num_envs) % len(terrain.kinds), torch.int64)
+        has_starts = mujoco.mj_name2id(sim.model, mujoco.mjtObj.mjOBJ_NUMERIC, _STARTS) >= 0
+        within = sim.model.numeric(_STARTS).data if has_starts else [PERIOD / 2] * terrain.levels * len(terrain.kinds)
+        self._within = sim.tensor(within).view(terrain.levels, -1)
 
     def update(self, sim: Sim, passed: Tensor, failed: Tensor) -> None:
         """Move envs up or down. One that passes the hardest level goes to any, so that none is forgotten."""
@@ -112,9 +157,11 @@ class Curriculum:
         torch.where(level < self._levels, level, sim.randint(0, self._levels, sim.num_envs), out=self.level)
 
     def start_positions(self, sim: Sim) -> Tensor:
-        """(num_envs, 2): anywhere on each env's tile."""
+        """(num_envs, 2): anywhere on each env's tile that its kind allows."""
         self.level.clamp_(max=self._levels - 1)  # a run may be loaded with fewer levels than it was trained on
-        return self._centres() + sim.uniform(-PERIOD / 2, PERIOD / 2, (sim.num_envs, 2))
+        return self._centres() + self._within[self.level, self._column, None] * sim.uniform(
+            -1.0, 1.0, (sim.num_envs, 2)
+        )
 
     def keep_on_tile(self, sim: Sim, running: Tensor) -> None:
         """For `advance`: move back the `running` robots that have walked out of one repeat of their pattern."""

@@ -1,0 +1,24 @@
+# Unitree's Go2 on stairs of up to 12 cm, with a height scan and a curriculum.
+defaults: [velocity, _self_]
+
+task:
+  robot: menagerie:unitree_go2
+  pose: {.*thigh.*: 0.75, .*calf.*: -1.45}  # taller, so that its chin clears the next step
+  terrain: {kinds: [stairs_up, stairs_down], levels: 4}
+  height_scan: true
+  scan_grid: {ahead: [-0.4, 0.6, 11], left: [-0.3, 0.3, 5]}
+  forward_speed: [-0.4, 0.8]
+  sideways_speed: [-0.3, 0.3]
+  speed_tolerance: 0.35
+  gait_seconds: 0.55
+  swing_height: 0.1
+  swing_lookahead: 0.2
+  fall_cost: 1200
+  reward_weights: {alive: 6, track_velocity: 5, tilt: 2, height: 6, bounce: 0.25, pose: 0.6}
+
+tuned:
+  cpu:
+    iterations: 2500
+    env: {obs_history: 2}
+    ppo: {reward_scale: 0.015, gamma: 0.985, critic_learning_rate: 2.0e-3, entropy_coef: 0.01}
+    distill: {init_std: 0.35}  # with more noise the student stumbles, and sees how the teacher recovers

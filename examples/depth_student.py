@@ -1,0 +1,34 @@
+"""A walker that sees the ground through a depth camera, and learns from one that had a height scan.
+
+unilab train task=go2_stairs run_dir=runs/stairs
+unilab train task=examples/depth_student.py:DepthStudent algo=distill algo.teacher=runs/stairs
+"""
+
+from unilab.tasks import parts
+from unilab.tasks.velocity import Velocity
+
+
+class DepthStudent(Velocity):
+    preset = "go2_stairs"
+
+    def build(self):
+        spec = super().build()
+        # On Go2's nose, and 50 degrees down. A camera looks along its -z axis, with y up.
+        spec.body(self.base).add_camera(name="depth", pos=(0.35, 0, 0.03), xyaxes=(0, -1, 0, 0.766, 0, 0.643), fovy=70)
+        return spec
+
+    def setup(self, sim):
+        super().setup(sim)
+        self.camera = parts.DepthCamera(
+            sim, "depth", width=12, height=12, max_range=2.0, noise=0.01, dropout=0.01, latency=(0.02, 0.06)
+        )
+
+    def observe(self, sim):
+        groups = super().observe(sim)
+        del groups["policy"]["height_scan"]  # the teacher finds it among the critic's
+        return groups | {"camera": {"depth": self.camera.read()}}
+
+    def export_metadata(self, sim):
+        described = super().export_metadata(sim)
+        described["observations"]["depth"] = self.camera.meaning()
+        return described
