@@ -4,6 +4,7 @@ unilab train task=go1 run_dir=runs/go1 && unilab export runs/go1 format=controll
 python examples/run_controller.py runs/go1/controller.onnx [scene.xml] --set command 0.5 0 0
 
 A policy that was trained on a library of motions takes one with --motion, from `unilab export RUN format=reference`.
+One from task=getup needs --get-up.
 For a real robot, replace `SimulatedRobot` with a class that has its `read` and `write`.
 """
 
@@ -24,8 +25,8 @@ MAX_AGE = 2  # control periods, of a reading
 class SimulatedRobot:
     """The scene's own actuators give way to PD loops. Its base is held, and lowered, until the ramp is over."""
 
-    def __init__(self, scene, meta):
-        spec, self.meta = mujoco.MjSpec.from_file(str(scene)), meta
+    def __init__(self, scene, meta, is_held=True):
+        spec, self.meta, self.is_held = mujoco.MjSpec.from_file(str(scene)), meta, is_held and meta["base"]
         for element in (*spec.keys, *spec.sensors, *spec.actuators):
             spec.delete(element)
         for index, joint in enumerate(spec.joints):
@@ -54,7 +55,9 @@ class SimulatedRobot:
                 sys.exit(f"{scene} has no floor. Name a scene that has one, or the run's model.mjz.")
             self.pose[2] -= min(mujoco.mj_geomDistance(model, self.data, a, b, 20, None) for a in own for b in ground)
             self.standing = self.pose.copy()
-        self.data.qpos[self.angles] += 0.2 * (model.qpos0[self.angles] - meta["default_pose"])  # as it was left
+        self.data.qpos[self.angles] += (
+            0.2 * is_held * (model.qpos0[self.angles] - meta["default_pose"])
+        )  # as it was left
 
     def read(self):
         """The latest readings, and their age in s. A real robot's waits here for the next control period."""
@@ -62,21 +65,25 @@ class SimulatedRobot:
         return readings | ({"gyro": self.twist[3:], "quat": self.pose[3:]} if self.meta["base"] else {}), 0.0
 
     def write(self, targets, kp, kd):
-        """Each drive is to apply kp * (target - position) - kd * velocity."""
-        model, data = self.model, self.data
-        model.actuator_gainprm[:, 0], model.actuator_biasprm[:, 1:3], data.ctrl[:] = kp, -np.c_[kp, kd], targets
+        """Each drive is to apply kp * (target - position) - kd * velocity, and a wheel's kd * (target - velocity)."""
+        model, data, gains = self.model, self.data, np.where(is_wheel(self.meta), kd, kp)
+        model.actuator_gainprm[:, 0], model.actuator_biasprm[:, 1:3], data.ctrl[:] = gains, -np.c_[kp, kd], targets
         for _ in range(round(self.meta["control_period"] / model.opt.timestep)):
-            if self.meta["base"] and data.time < RAMP_SECONDS:
+            if self.is_held and data.time < RAMP_SECONDS:
                 self.pose[:], self.twist[:] = self.standing + 0.1 * (1 - data.time / RAMP_SECONDS) * np.eye(7)[2], 0
             mujoco.mj_step(model, data)
 
 
-def danger(readings, age, meta):
+def is_wheel(meta):
+    return np.equal(meta["target_kinds"], "velocity")
+
+
+def danger(readings, age, meta, may_tilt=False):
     if not age <= MAX_AGE * meta["control_period"]:
         return f"a reading was {age:.3f} s old"
     if not all(np.isfinite(x).all() for x in readings.values()):
         return "a reading was not finite"
-    if meta["base"] and up(readings["quat"]) @ up(meta["start"]["quat"]) < np.cos(MAX_TILT):
+    if meta["base"] and not may_tilt and up(readings["quat"]) @ up(meta["start"]["quat"]) < np.cos(MAX_TILT):
         return "the robot tilted"
     return None
 
@@ -87,19 +94,22 @@ def up(quat):
     return np.array([2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)])
 
 
-def run(robot, controller, meta, given, seconds, motion=()):
+def run(robot, controller, meta, given, seconds, motion=(), gets_up=False):
     """Returns why it stopped early, if it did. However it ends, the drives are left damping."""
     kp, kd, pose, period = (np.array(meta[key]) for key in ("kp", "kd", "default_pose", "control_period"))
-    state, ramp = np.zeros(controller.get_inputs()[-1].shape, np.float32), round(RAMP_SECONDS / period)
+    state, ramp = (
+        np.zeros(controller.get_inputs()[-1].shape, np.float32),
+        0 if gets_up else round(RAMP_SECONDS / period),
+    )
     try:
         for step in range(ramp + round(seconds / period)):
             readings, age = robot.read()
-            if cause := danger(readings, age, meta):
+            if cause := danger(readings, age, meta, gets_up):
                 return cause
             if step == 0:
                 first = np.array(readings["joint_positions"])
             if step < ramp:
-                targets = first + (pose - first) * (1 - np.cos(np.pi * (step + 1) / ramp)) / 2
+                targets = ~is_wheel(meta) * (first + (pose - first) * (1 - np.cos(np.pi * (step + 1) / ramp)) / 2)
             else:
                 row = {"reference": motion[step - ramp]} if len(motion) else {}
                 inputs = {name: np.float32(x)[None] for name, x in (given | row | readings).items()}
@@ -109,7 +119,7 @@ def run(robot, controller, meta, given, seconds, motion=()):
             robot.write(targets, kp, kd)
         return None
     finally:
-        robot.write(pose, 0 * kp, kd)
+        robot.write(~is_wheel(meta) * pose, 0 * kp, kd)
 
 
 def first_pose(row, meta):
@@ -125,13 +135,14 @@ def main():
     parser.add_argument("--set", nargs="+", action="append", default=[], metavar=("INPUT", "VALUE"))
     parser.add_argument("--motion", nargs="+", metavar=("FILE.npz", "CLIP"), help="by default its first clip")
     parser.add_argument("--seconds", type=float, help="by default 10, or to the end of --motion")
+    parser.add_argument("--get-up", action="store_true", help="start as the robot lies: no ramp, and any tilt")
     args = parser.parse_args()
     scene = args.scene or args.controller.with_name("model.mjz")
     try:
         controller = onnxruntime.InferenceSession(args.controller)
         meta = {key: json.loads(text) for key, text in controller.get_modelmeta().custom_metadata_map.items()}
-        if set(meta.get("target_kinds", ())) != {"position"}:
-            parser.error("this needs position targets, from `unilab export RUN format=controller`")
+        if not set(meta.get("target_kinds", [None])) <= {"position", "velocity"}:
+            parser.error("this needs position or velocity targets, from `unilab export RUN format=controller`")
         given = dict(meta["start"])  # a command of zero, say
         for name, *values in args.set:
             if len(given.get(name, ())) != len(values) or not values:
@@ -149,10 +160,10 @@ def main():
             motion = clips[[*args.motion, *clips.files][1]]
             seconds = min(args.seconds or np.inf, len(motion) * meta["control_period"])
             meta["default_pose"], meta["start"]["quat"] = first_pose(motion[0], meta)
-        robot = SimulatedRobot(scene, meta)
+        robot = SimulatedRobot(scene, meta, not args.get_up)
     except Exception as error:  # onnxruntime's have no common class
         parser.error(f"cannot run {args.controller} in {scene}: {error}")
-    cause = run(robot, controller, meta, given, seconds, motion)
+    cause = run(robot, controller, meta, given, seconds, motion, args.get_up)
     if meta["base"]:
         print(f"The base has moved by {(robot.pose - robot.standing)[:2].round(2).tolist()} m.")
     sys.exit(f"Went to damping, since {cause}." if cause else print(f"Ran for {seconds:g} s."))

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import mujoco
 import numpy as np
 import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim, index_for
 from unilab.errors import TaskError
-from unilab.robots import actuators
-from unilab.robots.drives import drives, mimics
+from unilab.robots import actuators, motors
+from unilab.robots.drives import Drive, drives, mimics
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Joints:
         default_position: (n,).
         position_limits: (2, n): low and high, which are infinite for a joint that has none.
         torque_limits: (2, n): what the model's actuators can exert at rest, before any randomisation.
+        speed_limits: (n,): their motors' top speeds, which are infinite for a motor that has none.
     """
 
     def __init__(self, owner: Owner, ids: Sequence[int]) -> None:
@@ -50,6 +52,7 @@ class Joints:
             if joint in driven:
                 row[:] = actuators.torque_limits(model, joint, driven[joint].actuator, driven[joint].gear)
         self.torque_limits = sim.tensor(limits.T)
+        self.speed_limits = sim.tensor([_top_speed(model, driven[x]) if x in driven else np.inf for x in ids])
 
         ties = {x: tie for x, tie in mimics(model).items() if tie[0] in ids and x not in ids}
         moved = [*ids, *ties]
@@ -88,6 +91,12 @@ class Joints:
                     following = values.index_select(1, self._leaders) * self._factors
                     values = torch.cat([values, following + self._offsets if field == "qpos" else following], dim=1)
                 sim.write(field, getattr(sim, field).index_copy(1, self._written[field], values), mask)
+
+
+def _top_speed(model: mujoco.MjModel, drive: Drive) -> float:
+    if model.actuator_gaintype[drive.actuator] != mujoco.mjtGain.mjGAIN_DCMOTOR:
+        return np.inf
+    return abs(motors.top_speed(model.actuator_gainprm[drive.actuator]) / drive.gear) or np.inf
 
 
 def parts_of(joints: Joints) -> tuple[Owner, list[int]]:

@@ -1,4 +1,4 @@
-"""Joystick locomotion: any legged robot learns to follow a commanded velocity.
+"""Joystick locomotion: any robot on legs or wheels learns to follow a commanded velocity.
 
 To change more than a term or two, copy this file: unilab train task=my_velocity.py:Velocity
 """
@@ -50,9 +50,17 @@ LEAN_TOLERANCE = 0.05  # standing heights between the base and its place over th
 TREMBLE_TOLERANCE = 1 / 3  # action scales of change in one step
 CREEP_TOLERANCE = 0.4  # of `speed_tolerance`
 
+# A robot on wheels steps only to move sideways.
+ROLLING_ITERATIONS, ROLLING_EASE_IN = 960, 150
+STRAIGHT_SHARE = 0.5  # of the commands, which ask for no sideways speed
+FULL_STEPS = 0.1  # m/s sideways, from which its steps have their full height
+PARKING_BONUS, PARKING_SPEED, PARKING_ROLL = 4.0, 0.1, 1.0  # it falls to 37% at so many m/s, or rad of the wheels
+MAX_ROLL = 1.5  # rad. A robot that is pushed further parks where it is then
+FALL_COST = 400.0  # about 1 s of reward. Or it risks spinning its wheels on a slippery floor, to reach its speed sooner
+
 
 class Velocity(parts.LeggedTask):
-    """Actions are joint targets around the standing pose. `LeggedTask` has the settings for the robot itself.
+    """Actions are joint targets around the standing pose, and wheels' speeds. `LeggedTask` has the robot's settings.
 
     A clock tells each foot when to swing. Told to stand, the clock fades out.
 
@@ -64,9 +72,9 @@ class Velocity(parts.LeggedTask):
     """
 
     forward_speed: Inferred[Range] = None
-    """By default up to 1 m/s either way, and less for a small robot."""
+    """By default up to 1 m/s either way, or 1.5 on wheels, and less for a small robot."""
     sideways_speed: Inferred[Range] = None
-    """By default half of that."""
+    """By default up to 0.5 m/s, and zero for a robot that cannot step aside."""
     yaw_rate: Range = (-1.0, 1.0)
     """In rad/s."""
     command_seconds: Positive = 10.0
@@ -79,18 +87,23 @@ class Velocity(parts.LeggedTask):
     """One stride. By default it grows with the square root of the robot's height, as a pendulum's swing does."""
     swing_height: Inferred[Annotated[float, Field(ge=1e-6, le=100)]] = None
     """How high a foot should lift, in m."""
+    swing_lookahead: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """A foot should also lift that high over the ground that it will reach in so many seconds, as on stairs."""
     noise: Annotated[float, Field(ge=0, le=100)] = 1.0
     """A factor on all observation noise."""
     sensor_bias: Annotated[float, Field(ge=0, le=100)] = 1.0
     """A further factor on the part of it that is constant in each env."""
     push_speed: Inferred[Annotated[float, Field(ge=0, le=100)]] = None
-    """The most that a push adds to the base's velocity along x and along y, in m/s: 0.55 times the top speed."""
+    """The most that a push adds to the base's velocity along x and along y, in m/s: by default up to 0.55."""
     push_seconds: Positive = 8.0
     """The mean time between pushes. In training, a biped gets 2.5 times as many."""
+    fall_cost: Inferred[Annotated[float, Field(ge=0, le=1e6)]] = None
+    """The reward that a fall costs, besides the rest of its episode: by default 400 on wheels, and else none."""
     foot_gap: Annotated[float, Field(ge=0, le=10)] = 0.9
     """A biped pays for feet that are closer, sideways, than this share of their distance when it stands."""
     height_scan: bool | Literal["critic"] = False
     """Observe the ground's height on a grid around the base. With "critic", the policy stays blind."""
+    scan_grid: parts.ScanGrid = parts.ScanGrid()
 
     reward_weights: dict[str, float] = {
         "alive": 1.5,  # more than the penalties take from a clumsy walk, so that falling never pays
@@ -113,10 +126,11 @@ class Velocity(parts.LeggedTask):
 
     def build(self) -> mujoco.MjSpec:
         spec = super().build()
-        speed, seconds, lift = parts.default_gait(self.height, len(self.feet))
+        (ahead, aside), (_, seconds, lift) = self.top_speeds, parts.default_gait(self.height, len(self.feet))
+        speed = min(ahead, 1.0)
         self.fill_in(
-            forward_speed=self.forward_speed or (-speed, speed),
-            sideways_speed=self.sideways_speed or (-speed / 2, speed / 2),
+            forward_speed=self.forward_speed or (-ahead, ahead),
+            sideways_speed=self.sideways_speed or (0.0 - aside, aside),
             speed_tolerance=self.speed_tolerance or speed / 2,
             push_speed=round(PUSH * speed, 2) if self.push_speed is None else self.push_speed,
             gait_seconds=self.gait_seconds or round(seconds, 2),
@@ -127,13 +141,23 @@ class Velocity(parts.LeggedTask):
     def setup(self, sim: Sim) -> None:
         gait = f"gait_seconds {self.gait_seconds}, swing_height {self.swing_height} m"
         log.info("The policy acts at %.4g Hz, with %s and forward_speed %s.", 1 / sim.dt, gait, self.forward_speed)
-        self._is_biped = len(self.feet) <= 2
-        self.training_iterations = BIPED_ITERATIONS if self._is_biped else ITERATIONS
-        self.ease_in_iterations = BIPED_EASE_IN if self._is_biped else EASE_IN
-        self.denoised_terms = [] if self._is_biped else DENOISED
+        self._rolls = len(self.wheels) == len(self.feet)
+        self._steps, self._is_biped = (
+            not self._rolls or any(self.sideways_speed),
+            len(self.feet) <= 2 and not self._rolls,
+        )
+        self._fall_cost = FALL_COST * self._rolls if self.fall_cost is None else self.fall_cost
+        self.training_iterations, self.ease_in_iterations = ITERATIONS, EASE_IN
+        if self._is_biped:
+            self.training_iterations, self.ease_in_iterations = BIPED_ITERATIONS, BIPED_EASE_IN
+        elif self._rolls:
+            self.training_iterations, self.ease_in_iterations = ROLLING_ITERATIONS, ROLLING_EASE_IN
+        self.denoised_terms = [] if len(self.feet) <= 2 else DENOISED
 
         self.walker, self.root = self.standing_robot(sim), self.root_joint(sim)
         self._driven = self.walker.joints(*self.joints)
+        self._posed = [name for name in self.joints if name not in self.wheels]  # a wheel's angle means nothing
+        self._limbs = self.walker.joints(*self._posed) if self._posed else None
         servos = JointAction(self._driven, "raw", self.action_scale, clip=MAX_ACTION)
         self._actions, self._action_scales = Actions(servos), servos.scale
         self.num_actions, self.action_limit = len(self.joints), MAX_ACTION
@@ -146,19 +170,23 @@ class Velocity(parts.LeggedTask):
         self.curriculum = parts.Curriculum(self.terrain, sim, self.root) if self.terrain else None
         self._imu, self._feet = parts.Imu(sim), parts.Feet(sim)
         self.contacts = self._contacts = self._feet.contacts
-        self._scan = parts.HeightScan(sim, self._imu, self.ground, self.height)
+        self._scan = parts.HeightScan(
+            sim, self._imu, self.ground, self.height, self.scan_grid if self.height_scan else None
+        )
         self._gait = parts.Gait(sim, self._feet, self.gait_seconds)
         self._start = parts.StandingStart(sim, self, self.ground, START_NOISE * servos.scale)
         self._push_interval = sim.tensor(1.0)  # as a share of push_seconds
 
         self.command_ranges = sim.tensor([self.forward_speed, self.sideways_speed, self.yaw_rate])
-        stops = BIPED_STOPS if self._is_biped else STOPS
-        self._joystick = parts.Joystick(
-            sim, self.command_ranges, self.command_seconds, stops if self.can_stand else None
-        )
+        stops = (BIPED_STOPS if self._is_biped or self._rolls else STOPS) if self.can_stand else None
+        zeros = (0, STRAIGHT_SHARE, 0) if self._rolls else ()
+        self._joystick = parts.Joystick(sim, self.command_ranges, self.command_seconds, stops, zeros)
         self.command = self._joystick.command
         self._speed_error, self._yaw_error = sim.buffer("error", 2).unbind(dim=1)
         self.episode_error, self.base_height = sim.buffer("episode_error"), sim.buffer("base_height")
+        self._parks = self._rolls and self.can_stand  # feet hold a robot in its place by themselves, and wheels do not
+        if self._parks:
+            self._wheels, self._rolled = self.walker.joints(*self.wheels), sim.buffer("rolled", len(self.wheels))
         self._hidden = ["height_scan"] if self.height_scan == "critic" else []  # from the policy
         example = {name: x for name, x in self._sense(sim).items() if name not in self._hidden}
         self._noise = parts.Noise(sim, example, NOISE, self.noise, {x: self.sensor_bias * y for x, y in BIAS.items()})
@@ -179,14 +207,21 @@ class Velocity(parts.LeggedTask):
         self.base_height.copy_(self.ground.clearance(self._imu.position))
 
     def terminations(self, sim: Sim) -> dict[str, Tensor]:
-        is_tilted = self._imu.up[:, 2] < math.cos(MAX_TILT)
-        return {"fell": is_tilted | (self.base_height < self.fallen_height * self.height)}
+        return {"fell": self._has_fallen()}
+
+    def _has_fallen(self) -> Tensor:
+        return (self._imu.up[:, 2] < math.cos(MAX_TILT)) | (self.base_height < self.fallen_height * self.height)
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         imu, touching, rest = self._imu, self._contacts.touching, self._joystick.rest
-        swing = (1 - rest) * self._gait.swing + rest * MID_STANCE  # positive while a foot should be in the air
-        off_arc = (swing - self._feet.heights(self.ground) / self.swing_height).clamp(*OFF_ARC)
-        slip = self._feet.velocity[..., :2].square().sum(dim=2)
+        stepping = self._stepping()
+        swing = stepping * self._gait.swing + (1 - stepping) * MID_STANCE  # positive while a foot should be in the air
+        heights = self._feet.heights(self.ground)
+        if self.swing_lookahead:
+            ahead = rotations.turn_to(imu.forward, self.swing_lookahead * self.command[:, :2])
+            heights = heights.minimum(self._feet.heights(self.ground, ahead))
+        off_arc = (swing - heights / self.swing_height).clamp(*OFF_ARC)
+        slip = self._feet.velocity[..., :2].square().sum(dim=2) * (not self.wheels)
         sag = self.base_height / self.height - 1
         if self.ground.level is None:  # striding over a gap is not a leap of its depth
             sag = sag.clamp(max=1)
@@ -203,11 +238,25 @@ class Velocity(parts.LeggedTask):
             "height": -sag.square(),
             "bounce": -imu.velocity[:, 2].square(),
             "wobble": -imu.gyro[:, :2].square().sum(dim=1),
-            "pose": -(self._driven.position - self._driven.default_position).square().sum(dim=1) / self._num_active,
+            "pose": -self._bends(sim).square().sum(dim=1) / self._num_active,
             "action_rate": -trembling.square().sum(dim=1) / self._num_active,
             "torque": -(self._driven.torque / self._usual_torque).square().sum(dim=1),
         }
+        if self._fall_cost:
+            terms["fall"] = -self._fall_cost * self._has_fallen()
+        if self._parks:
+            unrest = self._speed_error / PARKING_SPEED + self._rolled.abs().mean(dim=1) / PARKING_ROLL
+            terms["standing"] = PARKING_BONUS * rest[:, 0] * (-unrest).exp()
         return terms | self._biped_rewards(change) if self._is_biped else terms
+
+    def _stepping(self) -> Tensor:
+        """(num_envs, 1): from 0 if the feet should stay down, to 1 for full steps."""
+        moving = 1 - self._joystick.rest
+        return moving * (self.command[:, 1:2].abs() / FULL_STEPS).clamp(max=1) if self._rolls else moving
+
+    def _bends(self, sim: Sim) -> Tensor:
+        """From the standing pose, of all joints but the wheels."""
+        return self._limbs.position - self._limbs.default_position if self._limbs else sim.qpos[:, :0]
 
     def _biped_rewards(self, change: Tensor) -> dict[str, Tensor]:
         terms, feet = {}, self._feet.position[..., :2]
@@ -233,6 +282,8 @@ class Velocity(parts.LeggedTask):
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
         ended = terminated | truncated
         self._joystick.advance(ended)
+        if self._parks:
+            self._rolled.add_(sim.dt * self._wheels.velocity).clamp_(-MAX_ROLL, MAX_ROLL).mul_(self._joystick.rest >= 1)
         parts.push(sim, self.root, self.push_speed, min(self.push_seconds, 1e30) * self._push_interval)
         if self.curriculum:
             passed = truncated & (self.episode_error < PASSING_ERROR * sim.episode_step)
@@ -255,11 +306,12 @@ class Velocity(parts.LeggedTask):
         sensed = {
             "gyro": self._imu.gyro,
             "up": self._imu.up,
-            "joint_positions": self._driven.position - self._driven.default_position,
+            **({"joint_positions": self._bends(sim)} if self._posed else {}),
             "joint_velocities": self._driven.velocity,
             "last_action": sim.action.clamp(-MAX_ACTION, MAX_ACTION),
             "command": self.command,
-            "clock": self._gait.clock * (1 - self._joystick.rest),
+            **({"clock": self._gait.clock * self._stepping()} if self._steps else {}),
+            **({"rolled": self._rolled} if self._parks else {}),
         }
         return sensed | ({"height_scan": self._scan.read()} if self.height_scan else {})
 
@@ -270,8 +322,8 @@ class Velocity(parts.LeggedTask):
     # For the learner.
 
     def before_training(self, sim: Sim) -> None:
-        self._push_interval.fill_(BIPED_PUSH_INTERVAL if self._is_biped else 1.0)
-        self._joystick.swerve(BIPED_SWERVES if self._is_biped else 0.0)
+        self._push_interval.fill_(BIPED_PUSH_INTERVAL if len(self.feet) <= 2 else 1.0)
+        self._joystick.swerve(BIPED_SWERVES if len(self.feet) <= 2 else 0.0)
 
     def before_evaluation(self, sim: Sim) -> None:
         self._push_interval.fill_(1.0)
@@ -281,7 +333,8 @@ class Velocity(parts.LeggedTask):
     def ignored_columns(self, sim: Sim) -> dict[str, list[int]]:
         """An arm that hardly moves gives only noise, which would more than double the steps that walking takes."""
         idle = [column for column, is_active in enumerate(self._is_active.tolist()) if not is_active]
-        claimed = dict.fromkeys(("action", "last_action", "joint_positions", "joint_velocities"), idle)
+        claimed = dict.fromkeys(("action", "last_action", "joint_velocities"), idle)
+        claimed["joint_positions"] = [self._posed.index(self.joints[column]) for column in idle]
         of_feet = "foot_lift", "slip", "standing"  # a waist above the legs moves them too, but the legs do that better
         return parts.verified_idle_columns(self, sim, claimed, self.joints, of_feet, self.trial_model(sim))
 
@@ -290,7 +343,8 @@ class Velocity(parts.LeggedTask):
         try:
             mirror = parts.LeggedMirror(sim, self)
             mirror.require_even()
-            claimed = Symmetry(mirror.joints, {"command": Mirror([1, -1, -1])})  # whose ranges may be zero
+            known = {"command": Mirror([1, -1, -1])}  # whose ranges may be zero
+            claimed = Symmetry(mirror.joints, known | ({"rolled": mirror.of(self.wheels)} if self._parks else {}))
             task = copy.copy(self)
             task.gait_seconds *= 1.001  # so that no step falls on the very start of a swing, where rounding decides
             return parts.verified_symmetry(task, sim, claimed, type(self).mirror_state, self.trial_model(sim))
@@ -307,29 +361,40 @@ class Velocity(parts.LeggedTask):
     # For people.
 
     def draw_markers(self, sim: Sim) -> dict[str, parts.Marker]:
-        imu, height = self._imu, self.height
+        imu, height, (ahead, left, up) = self._imu, self.height, torch.eye(3, device=sim.device)
 
-        def arrow(velocity: Tensor, raised: float, color: tuple[float, float, float]) -> Arrow:
-            start = imu.position + torch.nn.functional.pad(imu.position.new_full((1,), above + raised), (2, 0))
-            vector = torch.nn.functional.pad(rotations.turn_to(imu.forward, velocity[:, :2]), (0, 1))
-            return Arrow(start, math.sqrt(height) * vector, 0.025 * height, color)
+        def arrows(name: str, velocity: Tensor, raised: float, color: tuple[float, float, float]) -> dict[str, Arrow]:
+            """A turn is drawn ahead of the robot, as the speed that it gives a point there."""
+            start, aside = imu.position + (above + raised) * up, velocity[:, 2:] * left
+            nose, level = start + height * rotations.turn_to(imu.forward, ahead), velocity * (ahead + left)
+            return {
+                f"{name} velocity": Arrow(
+                    start, math.sqrt(height) * rotations.turn_to(imu.forward, level), width, color
+                ),
+                f"{name} turn": Arrow(nose, height * rotations.turn_to(imu.forward, aside), width / 2, color),
+            }
 
-        above = self.standing_top(sim) - height + 0.15 * math.sqrt(height)
+        above, width = self.standing_top(sim) - height + 0.15 * math.sqrt(height), 0.025 * height
+        true = torch.cat([imu.velocity[:, :2], imu.gyro[:, 2:]], dim=1)
         markers: dict[str, parts.Marker] = {
-            "commanded velocity": arrow(self.command, 0.06 * height, (0.1, 0.8, 0.2)),
-            "true velocity": arrow(imu.velocity, 0.0, (0.1, 0.4, 1.0)),
+            **arrows("commanded", self.command, 0.06 * height, (0.1, 0.8, 0.2)),
+            **arrows("true", true, 0.0, (0.1, 0.4, 1.0)),
         }
         return markers | ({"height scan": self._scan.marker()} if self.height_scan else {})
 
     def export_metadata(self, sim: Sim) -> dict[str, Any]:
         """What a control loop on the robot must compute. Keep it true to `_sense` and `terminations`."""
-        described, pose = self.describe_scene(sim, MAX_ACTION), [self._start.qpos()[x][0] for x in self.joints]
+        described, pose = self.describe_scene(sim, MAX_ACTION), [self._start.qpos()[x][0] for x in self._posed]
+        clock, rolled = self._gait.meaning(), "qvel * control_period, summed within ±clip from 1 s after a stop; else 0"
+        if self._rolls:
+            clock["formula"] = f"{clock['formula']}, times min(1, |sideways command| / {FULL_STEPS})"
         described["observations"] |= {
             "gyro": self._imu.meaning("rad/s", "the base's angular velocity"),
             "up": self._imu.meaning("1", "the world's +z axis: minus the projected gravity"),
-            "joint_positions": {"joints": self.joints, "units": "rad or m", "formula": "qpos - offset", "offset": pose},
+            "joint_positions": {"joints": self._posed, "units": "rad or m", "formula": "qpos - offset", "offset": pose},
             "command": self._imu.meaning("m/s, m/s, rad/s", "speed along x and y, and about z"),
-            "clock": self._joystick.fading(self._gait.meaning()),
+            "clock": self._joystick.fading(clock),
+            "rolled": {"joints": self.wheels, "units": "rad", "formula": rolled, "clip": MAX_ROLL},
             "height_scan": self._scan.meaning(self.void_depth),
         }
         fall = {"max_tilt": MAX_TILT, "min_height": self.fallen_height * self.height}

@@ -73,10 +73,10 @@ def bend_legs(
     return True
 
 
-def balance(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int]) -> bool:
+def balance(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int], rolls: bool = False) -> bool:
     """Move a biped's feet forward or back, until the middle of its soles is under its centre of mass, if it is not."""
     legs = _Legs(model, data, base, feet)
-    if not legs.has_ankles:
+    if not (legs.has_ankles or (rolls and len(feet) == 2)):
         return False
     back, front = anatomy.sole_span(model, data, np.concatenate(anatomy.soles(model, data, base, feet)))
     if abs(data.subtree_com[base, 0] - (back + front) / 2) < _OFF_CENTRE * (front - back):

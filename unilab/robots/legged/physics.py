@@ -60,14 +60,15 @@ def set_colliders(
     ground: Sequence[mujoco.MjsGeom],
     soles: Sequence[mujoco.MjsGeom],
     others: Sequence[mujoco.MjsGeom],
-    feet_only: bool,
+    collisions: str,
 ) -> None:
-    """Let the ground meet the soles and, unless `feet_only`, the robot's `others`, which then also meet as before."""
+    """`collisions` is as in `LeggedSettings`. With "all", the robot's own colliders meet as they did before."""
+    feet_only, meets_itself = collisions == "feet", collisions == "all"
     for geom in ground:
         geom.contype = geom.conaffinity = EVERYTHING
         geom.priority = 0
     for geom in (*soles, *others):
-        if feet_only or not (geom.contype or geom.conaffinity):
+        if not meets_itself or not (geom.contype or geom.conaffinity):
             geom.contype, geom.conaffinity = int(not feet_only or geom in soles), 0
     for geom in soles:
         # With the higher priority, a sole's own friction is the contact's, and so can be randomised.
@@ -78,7 +79,7 @@ def set_colliders(
         for geom in soles if inside == 1 and pair.condim > 1 else ():
             if geom.name in (pair.geomname1, pair.geomname2):
                 geom.friction[0] = pair.friction[0]  # the masks take this pair's place
-        if inside == 1 or (inside and feet_only):
+        if inside == 1 or (inside and not meets_itself):
             spec.delete(pair)
 
 

@@ -15,13 +15,13 @@ from unilab.robots import actuators, anatomy, records, stance
 from unilab.robots.armature import STABLE_STEP, describe
 from unilab.robots.builder import Control, RobotBuilder
 from unilab.robots.ground import add_floor, ground_geoms
-from unilab.robots.legged import legs, physics, sensors
+from unilab.robots.legged import legs, physics, sensors, wheels
 from unilab.robots.legged.randomization import default_randomization
-from unilab.robots.legged.servos import Servo, infer_servos
+from unilab.robots.legged.servos import Servo, infer_servos, wheel_servos
 from unilab.robots.legged.settings import LeggedSettings
 from unilab.robots.legged.stance_check import SECONDS, ankle_trim, stance_problem, stiffened
 from unilab.robots.loading import absolute, read_robot
-from unilab.robots.motors import LINEAR, SHORTEST_STEP, set_delays, shortest_delay
+from unilab.robots.motors import LINEAR, SHORTEST_STEP, set_delays, shortest_delay, speed_lines
 from unilab.robots.names import PerJoint, per_joint
 
 log = logging.getLogger(__name__)
@@ -36,24 +36,29 @@ _SHAKE = 0.5  # action scales: the noise of a new policy, which the time step mu
 
 
 def legged_scene(
-    given: LeggedSettings, idle_action_scale: float, keep_ground: bool
+    given: LeggedSettings, idle_action_scale: float, keep_ground: bool, bumps_its_body: bool = False
 ) -> tuple[mujoco.MjSpec, dict[str, Any]]:
-    """Unless `keep_ground`, the scene's own ground gives way to a floor. `given` stays as it is."""
-    draft = _Draft(given, given.pose, idle_action_scale, keep_ground)
+    """Unless `keep_ground`, the scene's own ground gives way to a floor. `given` stays as it is.
+
+    With `bumps_its_body`, more than the feet will touch the ground, so by default the other colliders stay on.
+    """
+    draft = _Draft(given, given.pose, idle_action_scale, keep_ground, bumps_its_body)
     feet = [draft.trial.body(name).id for name in draft.found["feet"]]
+    balances = len(draft.found["wheels"]) == len(feet) <= 2  # no pose would keep it up
 
     def for_the_pose(trial: mujoco.MjModel) -> mujoco.MjModel:
         """On the gains of real drives, no pose keeps a biped up."""
         return stiffened(trial) if len(feet) <= 2 else trial
 
-    problem = stance_problem(for_the_pose(draft.trial))
+    problem = None if balances else stance_problem(for_the_pose(draft.trial))
     if problem and given.pose is None and (trim := ankle_trim(for_the_pose(draft.trial), feet)):
         source, pose = draft.report["pose"], {name: x + trim.get(name, 0.0) for name, x in draft.found["pose"].items()}
-        draft = _Draft(given, pose, idle_action_scale, keep_ground)
+        draft = _Draft(given, pose, idle_action_scale, keep_ground, bumps_its_body)
         draft.report["pose"] = f"{source}; the ankles then turned to keep it upright"
         problem = stance_problem(for_the_pose(draft.trial))
     tried = "zero actions" if len(feet) > 2 else "zero actions and stiff joints"
-    draft.report["stance"] = f"with {tried}, {problem or f'it stands for the {SECONDS:g} s that were tried'}"
+    outcome = problem or f"it stands for the {SECONDS:g} s that were tried"
+    draft.report["stance"] = "it must balance on its wheels" if balances else f"with {tried}, {outcome}"
     if problem:
         advice = "A policy can still learn to balance. If it does not, raise task.kp, or set task.pose."
         log.warning("The robot cannot hold its standing pose: with %s, %s. %s", tried, problem, advice)
@@ -78,7 +83,9 @@ class _Draft(RobotBuilder):
         trial: The finished robot on flat ground.
     """
 
-    def __init__(self, given: LeggedSettings, pose: PerJoint | None, idle_scale: float, keep_ground: bool) -> None:
+    def __init__(
+        self, given: LeggedSettings, pose: PerJoint | None, idle_scale: float, keep_ground: bool, bumps_its_body: bool
+    ) -> None:
         def find_base(model: mujoco.MjModel) -> int:
             return anatomy.find_base(model) if given.base is None else anatomy.find_body(model, given.base, "base")
 
@@ -94,7 +101,7 @@ class _Draft(RobotBuilder):
         feet = self._stand(pose)
         soles, height = self._measure(feet)
         self._make_servos(feet, height, idle_scale)
-        self._set_contacts(soles, feet, height, keep_ground)
+        self._set_contacts(soles, feet, height, keep_ground, bumps_its_body)
         self.trial = self._set_time_step()
 
     def _stand(self, pose: PerJoint | None) -> list[int]:
@@ -105,15 +112,20 @@ class _Draft(RobotBuilder):
         names = self._given.feet or [model.body(foot).name for foot in anatomy.find_feet(model, data, base)]
         feet = [anatomy.find_body(model, name, "feet") for name in names]
         anatomy.check_feet(model, base, feet)
-        changes = ["the knees bent"] if legs.bend_legs(model, data, base, feet, key is not None) else []
-        changes += ["the feet moved under the centre of mass"] if legs.balance(model, data, base, feet) else []
+        self._wheels = wheels.find_wheels(model, data, base, feet, self._given.wheels)
+        has_legs = len(anatomy.walking_joints(model, feet)) > len(self._wheels)
+        changes = ["the knees bent"] if has_legs and legs.bend_legs(model, data, base, feet, key is not None) else []
+        if has_legs and legs.balance(model, data, base, feet, bool(self._wheels)):
+            changes.append("the feet moved under the centre of mass")
         source = "the legs' geometry, for want of a keyframe that stands"
         if key is not None:
             source = f"keyframe {model.key(key).name!r}" + (f", with {' and '.join(changes)}" if changes else "")
         self.report |= {"forward": f"the base's {forward} axis", "feet": ", ".join(names)}
+        if self._wheels:
+            self.report["wheels"] = ", ".join(f"{name} (radius {x:.3g} m)" for name, x in self._wheels.items())
         self.report["pose"] = f"from {source}{'' if pose is None else ', then task.pose'}"
         positions = self.take_pose(pose, anatomy.actuators_by_joint(model, base))
-        self.found |= {"forward": forward, "feet": names, "pose": positions}
+        self.found |= {"forward": forward, "feet": names, "wheels": list(self._wheels), "pose": positions}
         return feet
 
     def _measure(self, feet: list[int]) -> tuple[np.ndarray, float]:
@@ -140,26 +152,29 @@ class _Draft(RobotBuilder):
         spec, model, given, pose, mains = self.spec, self.model, self._given, self.found["pose"], self.motors()
         joints, servos = self._choose_joints(list(mains)), dict[str, Servo]()
         dropped = [x.name or x.target for index, x in enumerate(spec.actuators) if index not in mains.values()]
+        lines = speed_lines(given.motors, spec, model, actuators.peak_torques(model, mains, given.motors))
+        speeds = wheels.top_speeds(model, self.data, feet, height, self._wheels, {x: y.speed for x, y in lines.items()})
+        self.found["top_speeds"] = speeds = given.top_speeds or speeds
 
         def gains(groups: dict[str, list[int]]) -> dict[str, tuple[float, float]]:
-            servos.update(
-                infer_servos(model, self.data, groups, feet, height, idle_scale, records.fitted_joints(self.spec))
-            )
+            servos.update(infer_servos(model, self.data, groups, feet, height, idle_scale, records.fitted_joints(spec)))
+            servos.update(wheel_servos(model.body_subtreemass[self.base], self._wheels, speeds[0]))
             return {joint: (servo.kp, servo.kd) for joint, servo in servos.items()}
 
-        controls: dict[str, Control] = dict.fromkeys(mains, "position")
+        controls: dict[str, Control] = {x: "velocity" if x in self._wheels else "position" for x in mains}
         driven = self.drive(controls, gains, given.kp, given.kd, given.armature, given.motors, walks=True)
         scales = per_joint(given.action_scale, {x: servos[x].action_scale for x in joints}, "task.action_scale")
-        self.found |= {"joints": joints, "kp": driven.kp, "kd": driven.kd, "armature": driven.armature}
-        self.found["action_scale"] = scales
+        self.found |= {"joints": joints, "kd": driven.kd, "armature": driven.armature, "action_scale": scales}
+        self.found["kp"] = {joint: kp for joint, kp in driven.kp.items() if joint not in self._wheels}
         for joint, (low, high) in ((joint, x.ctrlrange) for joint, x in driven.actuators.items()):
             if low < high and not low - 0.02 < pose[joint] < high + 0.02:
                 problem = f"{joint} stands at {pose[joint]:.3g}, outside its servo's ctrlrange"
                 warnings.warn(f"{problem}. Widen that, or set task.pose.", RuntimeWarning, stacklevel=2)
         for actuator in [x for x in spec.actuators if x not in driven.actuators.values()]:
             spec.delete(actuator)
-        lagging = [pose[joint] for joint, index in mains.items() if model.actuator_actnum[index]]
-        spec.add_key(name=STAND, qpos=self.data.qpos, ctrl=[pose[joint] for joint in mains], act=lagging)
+        at_rest = {joint: 0.0 if joint in self._wheels else pose[joint] for joint in mains}
+        lagging = [at_rest[joint] for joint, index in mains.items() if model.actuator_actnum[index]]
+        spec.add_key(name=STAND, qpos=self.data.qpos, ctrl=list(at_rest.values()), act=lagging)
 
         self.report["removed"] += f"; actuators {', '.join(dropped)}" if dropped else ""
         motors = sum(not actuators.is_servo(model, index) for index in mains.values())
@@ -173,8 +188,8 @@ class _Draft(RobotBuilder):
         self.report["joints"] = "\n    ".join(rows)
         if driven.inferred_armature:
             self.report["armature"] = f"the model has none, so for stability: {describe(driven.inferred_armature)}"
-        if speeds := [line.speed for line in driven.rated_speeds.values()]:
-            self.report["max_speed"] = f"{min(speeds):g} to {max(speeds):g}, from the URDF unless task.motors sets it"
+        if rated := [line.speed for line in driven.rated_speeds.values()]:
+            self.report["max_speed"] = f"{min(rated):g} to {max(rated):g}, from the URDF unless task.motors sets it"
 
     def _choose_joints(self, usable: list[str]) -> list[str]:
         own = [x for index, x in enumerate(self.spec.actuators) if not self._drives_another_robot(index)]
@@ -197,15 +212,17 @@ class _Draft(RobotBuilder):
         on_joint = model.actuator_trntype[actuator] == mujoco.mjtTrn.mjTRN_JOINT
         return bool(on_joint and model.body_rootid[model.jnt_bodyid[model.actuator_trnid[actuator, 0]]] != self.base)
 
-    def _set_contacts(self, soles: np.ndarray, foot_ids: list[int], height: float, keep_ground: bool) -> None:
-        is_biped = len(foot_ids) <= 2
+    def _set_contacts(
+        self, soles: np.ndarray, foot_ids: list[int], height: float, keep_ground: bool, bumps_its_body: bool
+    ) -> None:
         spec, model, report, geoms = self.spec, self.model, self.report, list(self.spec.geoms)
         ground, feet = [geoms[geom] for geom in ground_geoms(model)], [geoms[geom] for geom in soles]
         others = [geoms[geom] for geom in np.setdiff1d(anatomy.solid_geoms(model, self.base), soles)]
         collisions, randomize = self._given.collisions, self._given.randomize
-        overlap = physics.own_overlap(model, self.data, self.base) if is_biped and not collisions else None
-        collisions = collisions or ("all" if is_biped and not overlap else "feet")
-        physics.set_colliders(spec, ground, feet, others, collisions == "feet")
+        needs_all = bumps_its_body or len(foot_ids) <= 2
+        overlap = physics.own_overlap(model, self.data, self.base) if needs_all and not collisions else None
+        collisions = collisions or ("all" if needs_all and not overlap else "ground" if bumps_its_body else "feet")
+        physics.set_colliders(spec, ground, feet, others, collisions)
         solid = [x.name for x in ground if x.type != mujoco.mjtGeom.mjGEOM_PLANE] if keep_ground else [""]
         for geom in () if keep_ground else ground:
             spec.delete(geom)
@@ -215,9 +232,8 @@ class _Draft(RobotBuilder):
             report["ground"] = "a floor was added" if keep_ground else "generated terrain"
 
         report["colliders"] = f"{len(soles)} on the feet, with a friction of {feet[0].friction[0]:g}; {len(others)} "
-        report["colliders"] += (
-            "others are off (task.collisions=all keeps them)" if collisions == "feet" else "others are on"
-        )
+        states = {"feet": "off (task.collisions=all keeps them)", "ground": "on for the ground alone", "all": "on"}
+        report["colliders"] += f"others are {states[collisions]}"
         report["colliders"] += f", since {overlap} overlap when it stands" if overlap else ""
         if randomize is None:
             randomize = default_randomization(spec, model, self.base, feet, foot_ids, height, self._given.motors)

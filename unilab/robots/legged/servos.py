@@ -1,7 +1,7 @@
 """The gains and the action scale that suit each joint of a legged robot, from its weight, size and inertia."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 import mujoco
@@ -15,6 +15,7 @@ _FITTING = 0.75, 1.5  # the model's own stiffness is kept if it lies between the
 _MANY_LEGS, _PITCH, _ROLL, _ANKLE_PITCH, _ANKLE_ROLL = 1.0, 0.5, 0.4, 0.25, 0.16
 _DAMPING_TIME = 1 / 30  # s: kd over kp, which is about the latency that a drive must bear
 _IDLE_FREQUENCY = 2 * math.pi * 3  # rad/s: above a stride's, so that an arm does not swing along
+_ROLLING_LAG = 0.05  # s in which the wheels would bring the robot to their speed, if they had the torque
 
 
 class Servo(NamedTuple):
@@ -65,6 +66,16 @@ def infer_servos(
             float(gains[0]), float(gains[1]), float(f"{scale:.2g}"), own[joint] not in (None, gains)
         )
     return servos
+
+
+def wheel_servos(mass: float, wheels: Mapping[str, float], top_speed: float) -> dict[str, Servo]:
+    """Velocity servos, for wheels of these radii. An action of 3 is the top speed."""
+    return {
+        name: Servo(
+            0.0, actuators.rounded(mass / len(wheels) * r**2 / _ROLLING_LAG), round(top_speed / 3 / r, 1), False
+        )
+        for name, r in wheels.items()
+    }
 
 
 def _leg_gains(

@@ -25,12 +25,16 @@ class LeggedSettings(Task):
     forward: Inferred[Literal["x", "y", "z", "-x", "-y", "-z"]] = None
     """The axis of the base that points ahead."""
     feet: Inferred[_Names] = None
+    wheels: Inferred[list[str]] = None
+    """The joints of those feet that roll. Their actions are speeds, and `kd` is their servos' gain."""
     joints: Inferred[_Names] = None
     """The joints that actions drive, in order. Servos hold the robot's other driven joints in the standing pose."""
     pose: Inferred[PerJoint] = None
     """Standing angles, in rad."""
     height: Inferred[Annotated[float, Field(ge=1e-3, le=1e3)]] = None
     """Of the base above the ground when standing, in m."""
+    top_speeds: Inferred[tuple[_Reach, Annotated[float, Field(ge=0, le=100)]]] = None
+    """What may be asked of the robot, ahead and sideways, in m/s."""
     kp: Inferred[Stiffness | dict[str, Stiffness]] = None
     kd: Inferred[Damping | dict[str, Damping]] = None
     armature: Inferred[Inertia | dict[str, Inertia]] = None
@@ -41,8 +45,8 @@ class LeggedSettings(Task):
     """The drives' delay, and their limits of torque and speed."""
     keep_sensors: bool = False
     """Keep the model's own sensors, each of which costs time in every substep."""
-    collisions: Inferred[Literal["feet", "all"]] = None
-    """Which of the robot's colliders stay on: by default "all" for a biped, whose legs could cross, and else "feet"."""
+    collisions: Inferred[Literal["feet", "ground", "all"]] = None
+    """Only the feet collide; all colliders meet the ground; or they also meet each other, as a biped's legs may."""
     keep_solver: bool | Literal["contacts"] = False
     """Keep the model's integrator, solver and friction cone, in place of faster ones. "contacts" keeps the last two."""
 

@@ -51,6 +51,8 @@ def spell_out_ranges(root: Element, path: Path) -> None:
         name, limit = joint.get("name", ""), joint.find("limit")
         if name not in joints:
             joint[:] = [x for x in joint if x.tag not in ("limit", "mimic")]
+        elif _is_an_axle(joint, root):
+            joint.set("type", "continuous")
         elif joint.get("type") in _WITH_A_RANGE and limit is not None:
             low, high = _range(joint, limit, f"In {path}, {name}")
             limit.attrib |= {"lower": str(low), "upper": str(high)}
@@ -64,6 +66,27 @@ def spell_out_ranges(root: Element, path: Path) -> None:
                 f"In {path}, {name} mimics {leader}, and its limits hold it at {locked[name]:g}. "
                 "Give it a lower and an upper limit, or make it continuous."
             )
+
+
+def _is_an_axle(joint: Element, root: Element) -> bool:
+    """A revolute joint with a motor and no range, whose link ends a limb, and has a cylinder or a ball on the axis.
+
+    By the specification it could not move. Files that are made for Isaac Gym write a wheel so.
+    """
+    limit, name, link = joint.find("limit"), joint.get("name", ""), child(joint, "child").get("link")
+    if joint.get("type") != "revolute" or limit is None or {"lower", "upper"} & limit.attrib.keys():
+        return False
+    if any(x.get("link") == link for x in root.findall("joint/parent")) or not _rating(joint, "effort"):
+        return False
+    axis = np.asarray(vector(joint.find("axis"), "xyz", [1, 0, 0], name))
+    for collider in (x for own in root.findall("link") if own.get("name") == link for x in own.findall("collision")):
+        pose, shape = read_pose(child(collider, "origin"), name), {x.tag for x in collider.findall("geometry/*")}
+        is_round = shape == {"sphere"} or (
+            shape == {"cylinder"} and np.allclose(np.cross(pose[:3, 2], axis), 0, 0, 0.01)
+        )
+        if is_round and np.allclose(np.cross(pose[:3, 3], axis), 0, 0, 1e-3):
+            return True
+    return False
 
 
 def _range(joint: Element, limit: Element, owner: str) -> tuple[float, float]:

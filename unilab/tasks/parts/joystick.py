@@ -1,5 +1,6 @@
 """`Joystick`: the commands of a walking task, which are random, or zero for a while, or what a user steers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,17 @@ class Joystick:
     """For `setup`: commands within `ranges`, (n, 2), which may be changed in place. Each lasts `seconds`.
 
     In that time there are so many `stops` on average, if the ranges allow zero. With None, the robot never stands.
+    `zeros` has each column's chance of being zero in a new command.
 
     Attributes:
         command: (num_envs, n).
         rest: (num_envs, 1): 0 while a robot is told to move, rising to 1 as it stops.
     """
 
-    def __init__(self, sim: Sim, ranges: Tensor, seconds: float, stops: float | None = None) -> None:
+    def __init__(
+        self, sim: Sim, ranges: Tensor, seconds: float, stops: float | None = None, zeros: Sequence[float] = ()
+    ) -> None:
+        self._zeros = sim.tensor(zeros) * ((ranges[:, 0] <= 0) & (ranges[:, 1] >= 0)) if zeros else None
         self._sim, self._ranges, self._can_stand = sim, ranges, stops is not None
         self.command, self.rest = sim.buffer("command", len(ranges)), sim.buffer("unilab_rest", 1)
         self._steps = max(1, round(min(seconds / sim.dt, 2**60)))
@@ -75,6 +80,8 @@ class Joystick:
         """Hold a command, of shape (n,) or (num_envs, n), through resets. With None, commands are random again."""
         if command is not None:
             self.command.copy_(self._held.copy_(self._checked(command)))
+        else:
+            self._draw(self._is_steered.expand(len(self.command)))
         self._is_steered.fill_(command is not None)
 
     def _checked(self, command: Any) -> Tensor:
@@ -93,6 +100,8 @@ class Joystick:
 
     def _draw(self, mask: Tensor) -> None:
         drawn = self._sim.uniform(self._ranges[:, 0], self._ranges[:, 1], self.command.shape)
+        if self._zeros is not None:
+            drawn = drawn * (self._sim.uniform(0.0, 1.0, drawn.shape) >= self._zeros)
         torch.where(mask[:, None], drawn, self.command, out=self.command)
 
     def _hold(self) -> None:

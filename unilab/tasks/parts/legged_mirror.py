@@ -34,6 +34,15 @@ class LeggedMirror:
         self.joints = Mirror(self._signs, self._order)
         self.feet = mirror_points(self._stand.site_xpos[soles_of(model)] - middle, _MAX_FOOT_GAP * middle[2], "feet")
 
+    def of(self, joints: list[str]) -> Mirror:
+        """Of a term with a column for each of these driven joints, which must include their partners."""
+        columns = [self._task.joints.index(name) for name in joints]
+        return Mirror([self._signs[x] for x in columns], [columns.index(self._order[x]) for x in columns])
+
+    def apply(self, values: Tensor) -> Tensor:
+        """The mirror image of (n, driven joints), which are zero in the standing pose."""
+        return values[:, self._order] * values.new_tensor(self._signs)
+
     def require_even(self) -> None:
         """Compare the two sides' dynamics, limits, soles and randomisation."""
         model, stand, task = self._sim.model, self._stand, self._task

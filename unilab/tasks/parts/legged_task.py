@@ -31,13 +31,16 @@ class LeggedTask(LeggedSettings):
     """In rad: the action scale of a joint that walking does not need."""
     fallen_height: ClassVar = MIN_HEIGHT
     """A base below this share of `height` has fallen."""
+    lies_down: ClassVar = False
+    """More than the feet touch the ground, so by default all colliders stay on."""
 
     def build(self) -> mujoco.MjSpec:
-        spec, inferred = legged_scene(self, self.idle_action_scale, keep_ground=not self.terrain)
+        bumps_its_body = self.lies_down or bool(self.terrain and self.terrain.has_edges)
+        spec, inferred = legged_scene(self, self.idle_action_scale, not self.terrain, bumps_its_body)
         self.fill_in(**inferred)
         if self.terrain:  # only now, so that it is compiled just once
             spec.delete(spec.geom(FLOOR))
-            self.terrain.add_to(spec, self.rng)
+            self.terrain.add_to(spec, self.rng, self)
         return spec
 
     def standing_robot(self, sim: Sim) -> Robot:

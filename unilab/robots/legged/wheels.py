@@ -1,0 +1,69 @@
+"""Finds a robot's wheels from its joints and colliders, and the speeds at which it can get about."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import mujoco
+import numpy as np
+
+from unilab.errors import ConfigError, suggest
+from unilab.robots import anatomy
+from unilab.robots.legged.gait import default_gait
+
+_ROUND = 0.9  # a wheel's least radius, as a share of its largest
+_TOP_SPEED, _TOP_SPIN = 1.5, 25.0  # m/s and rad/s
+_OF_THE_MOTORS = 0.6  # share of their top speed: the rest is for turning and for balance
+_SIDEWAYS = 0.2  # standing heights by which some joint must move each foot sideways, per rad
+
+
+def find_wheels(
+    model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequence[int], named: Sequence[str] | None
+) -> dict[str, float]:
+    """Each wheel's joint, with its radius: those `named`, or else the feet that are round, driven and turn freely."""
+    hinges = [x for x in anatomy.actuators_by_joint(model, base) if model.jnt_type[x] == mujoco.mjtJoint.mjJNT_HINGE]
+    axles = {x for foot in feet if (x := anatomy.leg_joints(model, foot)[-1]) in hinges}
+    rims = {model.joint(x).name: _rim(model, data, base, x) for x in hinges if x in axles}
+    for name in set(named or ()) - rims.keys():
+        raise ConfigError(f"task.wheels names {name!r}, which is not a foot's driven hinge. {suggest(name, rims)}")
+
+    def rolls(name: str) -> bool:
+        joint, rim = model.joint(name), rims[name]
+        is_free = not joint.limited[0] or np.ptp(joint.range) > 4 * math.pi
+        return bool(is_free and abs(data.xaxis[joint.id, 2]) < 0.5 and rim.min() > _ROUND * rim.max())
+
+    return {name: float(rim.mean()) for name, rim in rims.items() if (rolls(name) if named is None else name in named)}
+
+
+def _rim(model: mujoco.MjModel, data: mujoco.MjData, base: int, joint: int) -> np.ndarray:
+    """How far the joint's link reaches from its axis, all the way round."""
+    angles, across = np.linspace(0, 2 * math.pi, 36, endpoint=False), np.linalg.svd(data.xaxis[joint][None])[2][1:]
+    ways = np.c_[np.cos(angles), np.sin(angles)] @ across
+    reaches = [
+        ways @ (data.geom_xpos[x] - data.xanchor[joint])
+        + anatomy.reaches(model, x, ways @ data.geom_xmat[x].reshape(3, 3))
+        for x in anatomy.link_geoms(model, anatomy.solid_geoms(model, base), model.jnt_bodyid[joint])
+    ]
+    return np.asarray(np.max(reaches, axis=0))
+
+
+def top_speeds(
+    model: mujoco.MjModel,
+    data: mujoco.MjData,
+    feet: Sequence[int],
+    height: float,
+    wheels: Mapping[str, float],
+    motor_speeds: Mapping[str, float],
+) -> tuple[float, float]:
+    """Ahead and sideways, in m/s. A robot on two wheels, or with no joint that swings a leg out, goes only ahead."""
+    walking, rolls = default_gait(height, len(feet))[0], len(wheels) == len(feet)
+    spins = {x: min(_TOP_SPIN, _OF_THE_MOTORS * motor_speeds.get(x, math.inf)) for x in wheels}
+    ahead = round(min(_TOP_SPEED, *(spins[x] * wheels[x] for x in wheels)), 2) if rolls else walking
+    can_step = min(_sideways_reaches(model, data, feet)) > _SIDEWAYS * height and not (rolls and len(feet) <= 2)
+    return ahead, walking / 2 * can_step
+
+
+def _sideways_reaches(model: mujoco.MjModel, data: mujoco.MjData, feet: Sequence[int]) -> Iterable[float]:
+    for foot in feet:
+        moves = np.zeros((3, model.nv))
+        mujoco.mj_jac(model, data, moves, None, data.xipos[foot] * [1, 1, 0], foot)
+        yield np.abs(moves[1, model.jnt_dofadr[anatomy.leg_joints(model, foot)]]).max()
