@@ -11,11 +11,13 @@ from unilab.robots.ground import add_floor
 from unilab.robots.legged.gait import default_gait
 from unilab.robots.loading import load_robot
 from unilab.tasks.parts.contact_forces import enable_contact_forces
+from unilab.tasks.parts.depth_camera import DepthCamera
+from unilab.tasks.parts.fallen_start import FallenStart
 from unilab.tasks.parts.feet import Feet
 from unilab.tasks.parts.gait import Gait
 from unilab.tasks.parts.hand_task import HandTask
 from unilab.tasks.parts.height_map import HeightMap
-from unilab.tasks.parts.height_scan import HeightScan
+from unilab.tasks.parts.height_scan import HeightScan, ScanGrid
 from unilab.tasks.parts.imu import Imu
 from unilab.tasks.parts.joystick import Joystick
 from unilab.tasks.parts.legged_mirror import LeggedMirror
@@ -23,13 +25,17 @@ from unilab.tasks.parts.legged_task import LeggedTask
 from unilab.tasks.parts.noise import MovingAverages, Noise, noisy
 from unilab.tasks.parts.odometry import Odometry
 from unilab.tasks.parts.pushes import push
+from unilab.tasks.parts.rays import Rays
 from unilab.tasks.parts.reference import Reference, Row, add_motion
 from unilab.tasks.parts.standing_start import StandingStart
 from unilab.tasks.parts.terrain import Curriculum, Terrain
+from unilab.tasks.parts.tile import Tile
 
 __all__ = [
     "Count",
     "Curriculum",
+    "DepthCamera",
+    "FallenStart",
     "Feet",
     "Gait",
     "HandTask",
@@ -47,11 +53,14 @@ __all__ = [
     "Odometry",
     "Positive",
     "Range",
+    "Rays",
     "Reference",
     "Row",
+    "ScanGrid",
     "StandingStart",
     "StartSampler",
     "Terrain",
+    "Tile",
     "add_floor",
     "add_motion",
     "default_gait",

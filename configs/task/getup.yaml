@@ -1,0 +1,23 @@
+# Any legged robot gets up from a fall: task.robot=FILE or menagerie:NAME.
+task_class: unilab.tasks.getup:Getup
+iterations: null  # the task chooses: 900 on four or more legs, and 6,400 on two
+
+tuned:
+  cpu:
+    env: {num_envs: 256, obs_history: 2}
+    ppo:
+      hidden_dims: [256, 128]
+      steps_per_env: 12
+      epochs: 3
+      optimizer: soap
+      critic_learning_rate: 2.0e-3
+      desired_kl: 0.06
+      desired_kl_decay: 1500
+      clip: 0.25
+      init_std: 1.0
+      reward_scale: 0.03
+      gamma: 0.98
+      lam: 0.9
+      entropy_coef: 0.01
+      entropy_half_life: 300
+      ema_share: 0.05

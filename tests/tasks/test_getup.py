@@ -1,0 +1,94 @@
+"""Getting up: where it starts, how gently it moves, and what counts as a success."""
+
+from pathlib import Path
+
+import mujoco
+import numpy as np
+import pytest
+import torch
+
+import unilab
+from legged_support import biped, hexapod
+from support import ROOT, assert_same, cli, constant, host_reads, only, python, random_actions, rollout, tiny_run
+
+CALM = {"noise": 0, "randomize": []}
+
+
+def make(options=None, num_envs=4, **cfg):
+    return unilab.make("getup", CALM | (options or {}), num_envs=num_envs, **{"backend": "cpu"} | cfg)
+
+
+def stand_up(env):
+    env.sim.write("qpos", env.sim.tensor(env.sim.model.key_qpos[0]), only(env, *range(env.num_envs)))
+
+
+@pytest.mark.parametrize("robot", [None, hexapod, biped])
+def test_episodes_start_lying_on_the_ground_in_many_ways(robot):
+    options = {"robot": str(Path("robot.xml").write_text(robot()) and "robot.xml")} if robot else {}
+    env, ups, depths = make(options, 64), [], []
+    model, data = env.sim.model, mujoco.MjData(env.sim.model)
+    for data.qpos[:] in env.sim.qpos:
+        mujoco.mj_forward(model, data)
+        ups.append(data.xmat[1, 8])
+        depths.append(data.contact.dist.min(initial=1))
+        assert ups[-1] < 0.9 or data.qpos[2] < 0.75 * env.task.height
+    assert min(ups) < (-0.9 if len(env.task.feet) > 2 else 0) and np.ptp(ups) > 0.5
+    assert np.mean(np.abs(depths) < 0.01) > 0.9 and not env.sim.qvel.any()
+
+
+def test_another_seed_meets_other_falls():
+    first, again, other = (set(make(seed=x, num_envs=32).sim.qpos[:, 2].tolist()) for x in (0, 0, 1))
+    assert first == again and len(first & other) < 3
+
+
+def test_wild_actions_move_the_targets_no_faster_and_no_further_than_they_may():
+    env = make({"target_speed": 3, "effort": 0.2}, 16)
+    model, last, steps = env.sim.model, env.sim.qpos[:, 7:].clone(), []
+    for action in 6 * random_actions(env, 10).repeat_interleave(8, dim=0):
+        angles = env.sim.qpos[:, 7:].clone()
+        env.step(action)
+        torques = (env.sim.ctrl - angles) * env.sim.tensor(model.actuator_gainprm[:, 0])
+        shares = torques.abs() / env.sim.tensor(model.actuator_forcerange[:, 1])
+        assert shares.max() < 0.2001
+        steps.append((env.sim.ctrl - last).abs()[shares < 0.199])  # a joint that is knocked takes its target along
+        last = env.sim.ctrl.clone()
+    assert torch.cat(steps).max() == pytest.approx(3 * env.dt, abs=1e-5)
+
+
+def test_success_needs_standing_still_at_the_end_and_no_limit_broken_on_the_way():
+    env = make({"max_episode_seconds": 2.0})
+    lying = env.sim.qpos.clone()
+    lying[:, 3:7], lying[:, 2] = env.sim.tensor([0, 1, 0, 0]), 0.2
+    stand_up(env)
+    env.sim.write("qpos", lying, only(env, 1))
+    for step in range(100):
+        if step == 10:
+            env.sim.write("qvel", 200.0, only(env, 2), joint=env.task.joints[2])
+        if step == 90:
+            env.sim.write("qvel", env.sim.qvel + 0.5 * torch.eye(env.sim.model.nv)[1], only(env, 3))
+        result = env.step(constant(env))
+    metrics = {name: x.tolist() for name, x in result.info["metrics"].items()}
+    assert result.truncated.all() and metrics["success"] == [True, False, False, False]
+    assert metrics["stands"] == [True, False, True, False] and metrics["over_limit"][::2] == [False, True]
+
+
+@pytest.mark.slow
+def test_no_host_read_and_replay_equals_eager_steps(warp):
+    replayed, eager = (make(num_envs=3, max_episode_seconds=0.06, graphs=x, **warp) for x in ("on", "off"))
+    with host_reads() as reads:
+        steps = rollout(eager, 5)
+    assert reads == []
+    assert_same(rollout(replayed, 5), steps)
+
+
+@pytest.mark.slow
+def test_it_exports_as_a_controller_that_starts_as_the_robot_lies():
+    path = unilab.export(tiny_run("getup", iterations=0).dir, format="controller")
+    result = python(ROOT / "examples/run_controller.py", path, "--get-up", "--seconds", "0.5")
+    assert "Ran for 0.5 s" in result.stdout, result.stderr
+
+
+@pytest.mark.release
+def test_the_shipped_quadruped_learns_to_get_up(capsys):
+    cli(capsys, "train", "task=getup", "backend=cpu", "iterations=400", "run_dir=run")
+    assert cli(capsys, "eval", "run", "env.seed=1")["metrics"]["success"] > 0.7

@@ -1,0 +1,199 @@
+"""Getting up: any legged robot goes from wherever it has fallen to its standing pose, gently.
+
+To change more than a term or two, copy this file: unilab train task=my_getup.py:Getup
+"""
+
+import logging
+import math
+from typing import Annotated, Any, ClassVar
+
+import mujoco
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from unilab import ConfigError, Sim, Symmetry
+from unilab.robots import Actions, JointAction
+from unilab.tasks import parts
+from unilab.tasks.parts import Inferred, Positive
+
+log = logging.getLogger(__name__)
+
+MAX_ACTION = 6.0  # action scales
+# The most that is added to a reading either way, in its own units, and the part of that which is always there.
+NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0}
+BIAS = {"gyro": 0.03, "up": 0.02, "joint_positions": 0.015}
+
+# It stands if all of these hold, with every foot down, for the episode's last STILL_SECONDS.
+MAX_TILT = 0.2  # rad
+MAX_SAG = 0.15  # standing heights
+MAX_POSE_ERROR = 0.15  # rad, on average
+MAX_SPEED, MAX_SPIN = 0.1, 0.5  # m/s and rad/s, of the base
+STILL_SECONDS = 0.5
+
+POSE_TOLERANCE = 0.3  # rad on average, at which `pose` falls to 37%
+CALM_TOLERANCE = 1.0  # rad/s of the joints, likewise
+EASY_SHARE = 0.7  # of a limit of torque or speed, beyond which `strain` costs
+ITERATIONS, BIPED_ITERATIONS = 900, 6400
+
+
+class Getup(parts.LeggedTask):
+    """An action is a pose, around the standing one. The joints' targets move towards it, within the limits below.
+
+    Attributes:
+        body: The `Robot`.
+        contacts: The `Contacts` of the feet, in the order of `feet`.
+    """
+
+    target_speed: Annotated[float, Field(gt=0, le=1000)] = 6.0
+    """The fastest that a joint's target moves, in rad/s, and at most half of `max_joint_speed`."""
+    effort: Annotated[float, Field(gt=0, le=1)] = 0.6
+    """A target leads its joint by no more than takes this share of the motor's torque."""
+    max_joint_speed: Annotated[float, Field(gt=0, le=1000)] = 20.0
+    """In rad/s. An episode fails if a joint goes faster than this, or than its motor's top speed."""
+    noise: Annotated[float, Field(ge=0, le=100)] = 1.0
+    """A factor on all observation noise."""
+
+    max_episode_seconds: Inferred[Positive] = None
+    reward_weights: dict[str, float] = {
+        "upright": 3.0,
+        "height": 2.0,
+        "pose": 2.0,
+        "calm": 2.0,
+        "action_rate": 0.05,
+        "strain": 10.0,
+        "over_limit": 20.0,
+    }
+
+    preset: ClassVar = "getup"
+    idle_action_scale: ClassVar = 0.4  # arms must push too
+    lies_down: ClassVar = True
+
+    def build(self) -> mujoco.MjSpec:
+        if self.terrain:
+            raise ConfigError("A robot gets up on the scene's own ground. Remove task.terrain.")
+        spec, is_biped = super().build(), len(self.feet) <= 2
+        if is_biped and self.wheels:
+            raise ConfigError(f"On the wheels {self.wheels}, the robot cannot stand still. Use task=velocity.")
+        scales = dict(zip(self.joints, self.by_joint(self.action_scale), strict=True))
+        scales = {name: x for name, x in scales.items() if name not in self.wheels}  # whose servos brake them
+        self.fill_in(joints=list(scales), action_scale=scales)
+        self.fill_in(max_episode_seconds=self.max_episode_seconds or (8.0 if is_biped else 4.0))
+        return spec
+
+    def setup(self, sim: Sim) -> None:
+        self.training_iterations = BIPED_ITERATIONS if len(self.feet) <= 2 else ITERATIONS
+        self.body, self.ground = self.standing_robot(sim), parts.HeightMap(sim, self.void_depth)
+        self._driven, self._imu = self.body.joints(*self.joints), parts.Imu(sim)
+        self._actions = Actions(JointAction(self._driven, "raw", 1.0, clip=math.inf))
+        self.num_actions, self.action_limit = len(self.joints), MAX_ACTION
+        self.contacts, self._start = parts.Feet(sim).contacts, parts.FallenStart(sim, self, self.ground)
+
+        self._scale, self._kp, self._kd = (sim.tensor(self.by_joint(x)) for x in (self.action_scale, self.kp, self.kd))
+        self._max_torque = self._driven.torque_limits.abs().amin(dim=0)
+        self._max_speed = self._driven.speed_limits.clamp(max=self.max_joint_speed)
+        self._reach = (self._max_speed / 2).clamp(max=self.target_speed) * sim.dt
+        self._lead = self.effort * self._max_torque / self._kp
+
+        self._targets, self._load = sim.buffer("targets", self.num_actions), sim.buffer("load", (2, self.num_actions))
+        self._still_steps, self._was_over = sim.buffer("still_steps"), sim.buffer("was_over", dtype=torch.bool)
+        self._noise = parts.Noise(sim, self._sense(sim), NOISE, self.noise, BIAS)
+
+    # The step, in its order.
+
+    def act(self, sim: Sim, action: Tensor) -> Tensor:
+        joints, last = self._driven, self._last_targets(sim)
+        wanted = joints.default_position + self._scale * action.clamp(-MAX_ACTION, MAX_ACTION)
+        targets = wanted.clamp(*joints.position_limits).clamp(last - self._reach, last + self._reach)
+        self._targets.copy_(targets.clamp(joints.position - self._lead, joints.position + self._lead))
+        return self._actions(self._targets - joints.default_position)
+
+    def _last_targets(self, sim: Sim) -> Tensor:
+        return torch.where(sim.episode_step[:, None] > 0, self._targets, self._driven.position)
+
+    def measure(self, sim: Sim) -> None:
+        """A motor cuts its torque off at the limit, so what counts is the torque that its servo asks for."""
+        joints, imu = self._driven, self._imu
+        torque = self._kp * (self._targets - joints.position) - self._kd * joints.velocity
+        self._load.copy_(torch.stack([torque / self._max_torque, joints.velocity / self._max_speed], dim=1).abs())
+        self._was_over.logical_or_(self._load.amax(dim=(1, 2)) > 1)
+        is_posed = (self._tilt() < MAX_TILT) & (self._rise() > 1 - MAX_SAG) & (self._pose_error() < MAX_POSE_ERROR)
+        is_still = (imu.velocity.norm(dim=1) < MAX_SPEED) & (imu.gyro.norm(dim=1) < MAX_SPIN)
+        self._still_steps.add_(1).mul_(is_posed & is_still & self.contacts.touching.all(dim=1))
+
+    def _tilt(self) -> Tensor:
+        return self._imu.up[:, 2].clamp(-1, 1).acos()
+
+    def _rise(self) -> Tensor:
+        return self.ground.clearance(self._imu.position) / self.height
+
+    def _pose_error(self) -> Tensor:
+        return (self._driven.position - self._driven.default_position).abs().mean(dim=1)
+
+    def rewards(self, sim: Sim) -> dict[str, Tensor]:
+        """Each stage pays only once the one before it is reached: turn over, rise, take the pose, and keep still."""
+        turned, rise = self._imu.up[:, 2].clamp(min=0).square(), self._rise().clamp(0, 1)
+        risen = turned * (2 * rise - 1).clamp(min=0) * self.contacts.touching.float().mean(dim=1)
+        unrest = self._driven.velocity.abs().mean(dim=1) + self._imu.gyro.norm(dim=1)
+        return {
+            "upright": 1 - self._tilt() / math.pi,
+            "height": turned * rise,
+            "pose": risen * (-self._pose_error() / POSE_TOLERANCE).exp(),
+            "calm": risen * (-unrest / CALM_TOLERANCE).exp(),
+            "action_rate": -(sim.action - sim.last_action).square().mean(dim=1),
+            "strain": -(self._load - EASY_SHARE).clamp(0, 1).square().sum(dim=(1, 2)),
+            "over_limit": -(self._load.amax(dim=(1, 2)) > 1).float(),
+        }
+
+    def metrics(self, sim: Sim) -> dict[str, Tensor]:
+        stands = self._still_steps >= round(STILL_SECONDS / sim.dt)
+        return {"success": stands & ~self._was_over, "stands": stands, "over_limit": self._was_over}
+
+    def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
+        sensed = self._sense(sim)
+        privileged = {"velocity": self._imu.velocity, "height": self._rise(), "foot_contacts": self.contacts.touching}
+        return {"policy": self._noise.add(sensed), "critic": sensed | privileged}
+
+    def _sense(self, sim: Sim) -> dict[str, Tensor]:
+        """What a real robot has."""
+        return {
+            "gyro": self._imu.gyro,
+            "up": self._imu.up,
+            "joint_positions": self._driven.position - self._driven.default_position,
+            "joint_velocities": self._driven.velocity,
+            "targets": self._last_targets(sim) - self._driven.default_position,
+        }
+
+    def reset(self, sim: Sim, mask: Tensor) -> None:
+        self._start.reset(mask)
+
+    # For the learner.
+
+    def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
+        """It is verified on mirrored rollouts, which also give the mirror of each observation."""
+        try:
+            mirror = parts.LeggedMirror(sim, self)
+            mirror.require_even()
+            return parts.verified_symmetry(self, sim, Symmetry(mirror.joints, {}), type(self).mirror_state)
+        except parts.NotSymmetricError as difference:
+            log.info("Symmetry is not used, since the task is not left-right symmetric: %s.", difference)
+            return None
+
+    def mirror_state(self, sim: Sim) -> dict[str, Tensor]:
+        """For that: the mirror image of the state."""
+        mirror, pose = sim.once("mirror", lambda: parts.LeggedMirror(sim, self)), self._driven.default_position
+        return mirror.state() | {"targets": pose + mirror.apply(self._targets - pose)}
+
+    # For people.
+
+    def export_metadata(self, sim: Sim) -> dict[str, Any]:
+        """What the policy sees. To drive a robot, export with format=controller, which also limits the targets."""
+        described, pose = self.describe_scene(sim, MAX_ACTION), self._driven.default_position.tolist()
+        joints = {"joints": self.joints, "units": "rad or m", "offset": pose}
+        described["observations"] |= {
+            "gyro": self._imu.meaning("rad/s", "the base's angular velocity"),
+            "up": self._imu.meaning("1", "the world's +z axis: minus the projected gravity"),
+            "joint_positions": joints | {"formula": "qpos - offset"},
+            "targets": joints | {"formula": "the last step's joint targets, or at the start qpos, less offset"},
+        }
+        return described
