@@ -5,7 +5,7 @@ import torch
 
 import unilab
 from legged_support import biped, make
-from support import tiny_run
+from support import checkpoint, tiny_run
 from unilab.tasks.cartpole import Cartpole
 from unilab.tasks.velocity import Velocity
 
@@ -28,6 +28,14 @@ def test_a_walking_policy_neither_reads_nor_moves_its_arms(algo):
     for term in ("joint_positions", "joint_velocities", "last_action"):
         for frame in (0, 1):
             assert [torch.equal(actions(term, x, frame), actions()) for x in (0, 1, 2)] == [True, True, False]
+
+
+def test_fine_tuning_keeps_the_noise_of_idle_actions_small():
+    Path("robot.xml").write_text(biped())
+    first = tiny_run("velocity", {"robot": "robot.xml"}, iterations=0)
+    run = tiny_run("velocity", algo={"init_std": 0.5}, init_from=first.dir, iterations=0)
+    noise = checkpoint(run.dir, 0)["learner"]["actor_state_dict"]["log_std"].exp()
+    assert noise[:3].tolist() == pytest.approx([0.05, 0.05, 0.5])
 
 
 def test_an_arm_is_learned_if_it_has_room_to_move_or_a_subclass_may_need_it():

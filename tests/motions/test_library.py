@@ -10,7 +10,7 @@ import torch
 
 import unilab
 from legged_support import CALM, QUADRUPED
-from motion_support import CLIP, MODEL, csv_text, qpos_at, real_clip, rows_of, save_library, tracking
+from motion_support import CLIP, MODEL, clip_options, csv_text, qpos_at, real_clip, rows_of, save_library, tracking
 from support import assert_same, cli, constant, host_reads, python, rollout, tiny_run
 from unilab.cli.main import main
 from unilab.motions import library
@@ -244,3 +244,30 @@ def test_real_clips_of_two_formats_make_one_library():
     seconds = env.task.reference.seconds
     assert len(seconds) == 5 and seconds["B_HandsUp.csv"] == pytest.approx(seconds["B_HandsUp.npz"], abs=0.05)
     assert env.task.mirror_symmetry(env.sim) and env.task.ignored_columns(env.sim)["action"] == list(range(15, 29))
+
+
+def test_fine_tuning_takes_a_file_that_states_another_rate_than_the_runs_setting():
+    run, frames = tiny_run("tracking", clip_options(), iterations=0), qpos_at(np.arange(26) / 25)
+    np.savez("other.npz", qpos=frames, fps=25)
+    tuned = tiny_run(None, {"motion": "other.npz"}, init_from=run.dir, iterations=0)
+    assert unilab.load(tuned.dir, backend="cpu")[0].task.reference.seconds == {"other": pytest.approx(1.0)}
+
+
+def test_a_git_lfs_pointer_is_named_as_one():
+    Path("dance.csv").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
+    with pytest.raises(unilab.ConfigError, match="git lfs pull"):
+        unilab.make("tracking", {"motion": "dance.csv", "motion_fps": 30}, backend="cpu")
+
+
+def test_in_training_most_envs_drill_short_passages_just_before_the_failures():
+    env = unilab.make("tracking", clip_options(qpos_at(np.arange(500) / 50), "long.npy"), num_envs=100, backend="cpu")
+    reference, steps = env.task.reference, env.sim.episode_step
+    env.task.before_training(env.sim)
+    reference.starts.note(torch.full((100,), 300), torch.ones(100, dtype=torch.bool))
+    env.reset()
+    is_near = (reference.frame() - 240).abs() < 40
+    assert is_near[40:].float().mean() > 0.8 > is_near[:40].float().mean()
+    steps.data.fill_(100)
+    assert reference.is_at_end()[40:].all() and not reference.is_at_end()[:40].all()
+    env.task.before_evaluation(env.sim)
+    assert not reference.starts.is_drilling.any()

@@ -60,6 +60,8 @@ class Plan:
     """For a run of a sweep: by this it knows its folder again."""
     named: Collection[str] = ()
     """The settings of the algorithm that the user gave."""
+    changed: Collection[str] | None = None
+    """If the task's settings are an earlier run's: those that the user gave."""
 
     @property
     def learner(self) -> Learner:
@@ -134,8 +136,8 @@ def _plan_new(task: TaskChoice | None, given: Settings, config_dir: str | os.Pat
         if teacher and (own := stored_source(teacher, role)):
             cfg.algo.sources[name] = own
     fine_tunes = (origin.path, roles) if origin else None
-    source = stored or with_import_path(source)
-    return Plan(cfg, source, fine_tunes=fine_tunes, teacher=teacher.path if teacher else None)
+    source, changed = stored or with_import_path(source), list(chosen["task"]) if stored else None
+    return Plan(cfg, source, fine_tunes=fine_tunes, teacher=teacher.path if teacher else None, changed=changed)
 
 
 def _find_networks(cfg: TrainCfg, given: Settings, run: Checkpoint | None, roles: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ from unilab.learning.runs.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_OF_THE_MODEL = ("base", "forward", "feet", "joints", "end_effector", "height", "collisions", "keep_solver")
+_OF_THE_MODEL = ("base", "forward", "feet", "wheels", "joints", "end_effector", "height", "collisions", "keep_solver")
 _OF_THE_DRIVES = ("pose", "kp", "kd", "armature", "action_scale", "joint_speed", "motors")
 _TIMING = ("sim_dt", "decimation")
 

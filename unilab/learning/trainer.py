@@ -24,6 +24,7 @@ from unilab.config.learner_settings import plain_learner
 from unilab.config.task_settings import inferred_settings
 from unilab.config.validation import plain
 from unilab.env.layout import to_plain
+from unilab.env.scene import rebuilding
 from unilab.env.step.random_numbers import rank_seed
 from unilab.env.task import Task
 from unilab.env.torch_env import stepper_of
@@ -128,7 +129,8 @@ class Trainer:
         if parent and saved:
             self.env = restore.restore_env(parent, saved, settings, self._plan.learner, self._plan.learner.roles)
         else:
-            with naming_the_origin(self._plan.fine_tunes[0] if self._plan.fine_tunes else self._plan.teacher):
+            origin = self._plan.fine_tunes[0] if self._plan.fine_tunes else self._plan.teacher
+            with naming_the_origin(origin), rebuilding(None, self._plan.changed):
                 self.env = restore.repeatable_env(cast(Task, cfg.task), settings, settings.seed)
         env = self._stack.enter_context(self.env)
         self._setup_seed = parent.setup_seed if parent else settings.seed

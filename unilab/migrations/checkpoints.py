@@ -70,12 +70,17 @@ def _from_version_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
     algo, former = _algo_of_version_2(config["algo"]), Settings()
     if _is_legged(config):
         former["void_depth"] = 0.0  # its policy saw a gap as level with the lowest ground
+        former["wheels"] = []  # they were position servos
         if config["task"].keys() & {"command_seconds", "motion_fps"}:
             former["sensor_bias"] = 0.0
         if "motion_fps" in config["task"]:
-            former |= {"odometry": False, "lead": None}
+            former |= {"odometry": False, "lead": None, "balance": False, "usual_action": None}
         if config["task"].keys() >= {"command_seconds", "gait_seconds"}:
             former |= {"can_stand": False, "speed_tolerance": 0.4, "foot_gap": 0.0}
+            former["scan_grid"] = {"ahead": None, "left": None, "sees_movers": False}
+        if terrain := config["task"]["terrain"]:
+            sizes = {"stair_height": 0.12, "gap_width": 0.2, "box_height": 0.1}  # of kinds that it does not have
+            config = config | {"task": config["task"] | {"terrain": sizes | terrain}}
     if teacher := learner.get("teacher"):
         learner["teacher"] = teacher | {"algo": _algo_of_version_2(teacher["algo"])}
         is_sac, weights = teacher["algo"]["name"] == "sac", teacher["weights"]

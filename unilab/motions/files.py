@@ -18,6 +18,7 @@ from unilab.motions.skeleton import Skeleton
 
 _READERS = {".csv": read_csv, ".txt": read_csv, ".tsv": read_csv, ".npz": read_npz, ".npy": read_npy}
 _IN_A_FOLDER = _READERS.keys() - {".txt"}  # which there is more likely a licence
+_LFS = b"version https://git-lfs"
 
 Files = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 """A file, a folder, a glob, or a list of those."""
@@ -87,3 +88,6 @@ def _require_motion_file(path: Path) -> None:
     if path.suffix.lower() not in _READERS or not path.is_file():
         raise ConfigError(f"{path} is not a .csv, .npz or .npy file. Save the motion as one of those.")
     require_small(path, path.stat().st_size)
+    with path.open("rb") as file:
+        if file.read(len(_LFS)) == _LFS:
+            raise ConfigError(f"{path} is only a Git LFS pointer. Fetch the motion itself, with `git lfs pull`.")

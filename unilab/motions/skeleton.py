@@ -15,7 +15,7 @@ from unilab.robots.rotations import from_rotvec, inverse, multiply, to_rotvec
 
 _FAR = 1e5  # m
 _CHUNK = 256  # frames
-_POSED = ("xpos", "site_xpos", "geom_xpos", "geom_xmat", "subtree_com", "qfrc_bias", "M")
+_POSED = ("xpos", "site_xpos", "geom_xpos", "geom_xmat", "subtree_com", "cdof", "qfrc_bias", "M")
 
 
 class Skeleton:

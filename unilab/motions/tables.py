@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unilab.motions.balance import balanced, can_balance
 from unilab.motions.motion import Motion
 from unilab.motions.skeleton import Skeleton
 from unilab.robots.legged.sensors import soles_of
@@ -30,19 +31,20 @@ class Recipe:
     """Its height."""
     lead: float | None
     """The seconds by which targets come early. With None, they also leave out the limbs' inertia."""
+    balance: bool
 
 
 class Tables:
     """They never change. With no `__dict__`, they are not searched for a task's state, and so not copied.
 
     Attributes:
-        rows: (frames, width). `shapes` has the parts of a row, in order.
+        rows: (frames, width). `shapes` has the parts of a row, in order, and `widths` their sizes.
         states: (frames, nq + nv + 1): the scene's `qpos` and `qvel`, and how far to raise it out of the ground.
         lowest: Each body's least height above the ground.
         foot_travel: In m, of all feet in all clips.
     """
 
-    __slots__ = ("__weakref__", "foot_travel", "lowest", "rows", "shapes", "states")
+    __slots__ = ("__weakref__", "foot_travel", "lowest", "rows", "shapes", "states", "widths")
 
     def __init__(
         self, robot: Skeleton, recipe: Recipe, motions: Iterable[Motion], count: int, device: torch.device
@@ -53,8 +55,10 @@ class Tables:
             parts, states = self._tabulate(robot, recipe, motion)
             if not start:
                 self.shapes = {name: tuple(x.shape[1:]) for name, x in parts.items()}
-                widths = sum(x[0].numel() for x in parts.values()), states.shape[1]
-                self.rows, self.states = (torch.empty(count, x, device=device) for x in widths)
+                self.widths = [x[0].numel() for x in parts.values()]
+                self.rows, self.states = (
+                    torch.empty(count, x, device=device) for x in (sum(self.widths), states.shape[1])
+                )
             self.rows[start : start + len(states)] = (
                 torch.cat([x.flatten(1) for x in parts.values()], 1).float().to(device)
             )
@@ -63,6 +67,9 @@ class Tables:
 
     def _tabulate(self, robot: Skeleton, recipe: Recipe, motion: Motion) -> tuple[dict[str, Tensor], Tensor]:
         model, dt, ground, sites = robot.model, motion.dt, recipe.ground, soles_of(robot.model)
+        given = None
+        if recipe.balance and can_balance(robot):
+            motion, given = balanced(robot, motion)
         frames, qvel = motion.frames + ground * np.eye(motion.frames.shape[1])[2], motion.velocities(robot)
         joints, bodies = [model.joint(x).id for x in recipe.joints], [model.body(x).id for x in recipe.bodies]
         dofs, chunks = model.jnt_dofadr[joints], []
@@ -121,6 +128,9 @@ class Tables:
             "pose_ahead": torch.cat(ahead, dim=1),
             "steps_ahead": torch.cat([x.flatten(1) for x in steps], dim=1),
         }
+        if given is not None:
+            own = given[:, [*bodies, *(model.nbody + x for x in sites)]] - given[:, robot.base, None] * [1, 1, 0]
+            parts["shifts"] = parts["points"] - torch.tensor(own + ground * np.eye(3)[2])
         return parts, torch.cat([qpos, torch.tensor(qvel), lift[:, None]], dim=1)
 
 

@@ -84,6 +84,10 @@ class Tracking(parts.LeggedTask):
     """The policy also sees its feet, its movement as its legs show it, and the motion's next steps."""
     lead: Annotated[float, Field(ge=0, le=1)] | None = 0.02
     """The seconds by which the joint targets come early, for latency. With None they also leave out inertia."""
+    balance: bool = True
+    """A biped practises a version of the motion with its weight over its feet. It is scored against the original."""
+    usual_action: Positive | None = 2.5
+    """A larger one costs a little. Past a servo's range it changes nothing, so nothing else would bring it back."""
     noise: Annotated[float, Field(ge=0, le=100)] = 1.0
     """A factor on all observation noise."""
     sensor_bias: Annotated[float, Field(ge=0, le=100)] = 1.0
@@ -93,6 +97,7 @@ class Tracking(parts.LeggedTask):
     push_seconds: Positive = 8.0
     """The mean time between pushes."""
 
+    wheels: Inferred[list[str]] = []  # a motion gives their angles, as for any joint
     max_episode_seconds: Inferred[Positive] = None
     reward_weights: dict[str, float] = {
         "bodies": 5.0,  # with less, a humanoid stands lower than the motion does
@@ -121,7 +126,7 @@ class Tracking(parts.LeggedTask):
         return spec
 
     def setup(self, sim: Sim) -> None:
-        self.reference = parts.Reference(sim, self, self.bodies, self.start_at, self.mirror, self.lead)
+        self.reference = parts.Reference(sim, self, self.bodies, self.start_at, self.mirror, self.lead, self.balance)
         self.performer, self._root, feet = self.standing_robot(sim), self.root_joint(sim), parts.Feet(sim)
         self.contacts, self._soles = feet.contacts, self.performer.sites(*feet.sites)
         self._driven, self._tracked = self.performer.joints(*self.joints), self.performer.bodies(*self.bodies)
@@ -164,10 +169,13 @@ class Tracking(parts.LeggedTask):
         points = torch.cat([self._tracked.position, self._soles.position], dim=1)
         wanted = (base.position * self._level)[:, None] + rotate_by_yaw(self._turn[:, None], now.points)
         self._offsets.copy_(points - wanted)
-        self._body_error.copy_(self._offsets[:, : len(self.bodies)].norm(dim=2).mean(dim=1))
+        errors = self._offsets
+        if now.shifts is not None:  # from the motion as it was given
+            errors = errors + rotate_by_yaw(self._turn[:, None], now.shifts)
+        self._body_error.copy_(errors[:, : len(self.bodies)].norm(dim=2).mean(dim=1))
         is_tilted = self._turn[:, 1:3].norm(dim=1) > math.sin(MAX_TILT / 2)
         is_turned = self._heading_error() > MAX_HEADING_ERROR
-        is_off = self._offsets[..., 2].abs().amax(dim=1) > MAX_HEIGHT_ERROR * self.height
+        is_off = errors[..., 2].abs().amax(dim=1) > MAX_HEIGHT_ERROR * self.height
         self._has_failed.copy_(is_tilted | is_turned | is_off | (self._body_error > MAX_BODY_ERROR * self.height))
 
     def _heading_error(self) -> Tensor:
@@ -181,10 +189,10 @@ class Tracking(parts.LeggedTask):
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         now, height = self.reference.now(), self.height
-        base, feet = sim.joint(self._root), self._offsets[:, len(self.bodies) :]
+        base, (bodies, feet) = sim.joint(self._root), self._offsets.split([len(self.bodies), len(self.feet)], dim=1)
         velocity = rotate_by_yaw(self._turn, now.linear_velocity)
         errors = {
-            "bodies": self._body_error / (BODY_TOLERANCE * height),
+            "bodies": bodies.norm(dim=2).mean(dim=1) / (BODY_TOLERANCE * height),
             "feet": feet.norm(dim=2).mean(dim=1) / (FOOT_TOLERANCE * height),
             "foot_heights": feet[..., 2].abs().mean(dim=1) / (FOOT_HEIGHT_TOLERANCE * height),
             "orientation": self._turn[:, 1:].norm(dim=1) / ORIENTATION_TOLERANCE,
@@ -193,7 +201,10 @@ class Tracking(parts.LeggedTask):
             "position": (base.qpos[:, :3] - now.base_position).norm(dim=1) / (POSITION_TOLERANCE * height),
             "joints": (self._driven.position - now.joints).abs().mean(dim=1) / JOINT_TOLERANCE,
         }
-        return {name: (-error).exp() for name, error in errors.items()} | {
+        terms = {name: (-error).exp() for name, error in errors.items()}
+        if self.usual_action:
+            terms["action_size"] = -(sim.action.abs() - self.usual_action).clamp(min=0).square().mean(dim=1)
+        return terms | {
             "action_rate": -(sim.action - sim.last_action).square().mean(dim=1),
             "fall": -self._has_failed.float(),
         }
@@ -265,6 +276,7 @@ class Tracking(parts.LeggedTask):
 
     def before_training(self, sim: Sim) -> None:
         self._push_interval.fill_(PUSH_INTERVAL)
+        self.reference.starts.drill()
 
     def before_evaluation(self, sim: Sim) -> None:
         self._push_interval.fill_(1.0)

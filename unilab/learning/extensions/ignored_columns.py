@@ -41,8 +41,7 @@ class IgnoredColumns(unilab.Extension):
                     weight.mul_(mask)
         if isinstance(learner.policy, GaussianPolicy):
             mask = self._hold(learner.policy.log_std, 0, actions)
-            if learner.policy not in learner.trained_before:
-                learner.policy.log_std.add_(1 - mask, alpha=math.log(_IDLE_NOISE))
+            learner.policy.log_std.add_(1 - mask, alpha=math.log(_IDLE_NOISE))  # it starts afresh in fine-tuning too
         if actions:
             log.info(
                 "%d of the %d actions do not matter to the task, and are not learned.", len(actions), env.num_actions

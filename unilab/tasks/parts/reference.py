@@ -25,7 +25,7 @@ from unilab.motions.library import FrameRates, Library, read_library, skeleton_o
 from unilab.motions.motion import Motion
 from unilab.motions.notes import limit_notes
 from unilab.motions.recording import QuatOrder
-from unilab.motions.start_sampler import StartSampler
+from unilab.motions.start_sampler import DRILL_SECONDS, StartSampler
 from unilab.motions.stored import StoredMotions
 from unilab.motions.tables import FAR_AHEAD, LOOK_AHEAD, Recipe, Tables
 from unilab.robots.names import PerJoint, select
@@ -98,6 +98,8 @@ class Row:
     feet_from_base: Tensor
     points: Tensor
     """The positions of the tracked bodies and then of the feet, less the base's x and y."""
+    shifts: Tensor | None = None
+    """How far those were moved for balance, if they were."""
     pose_now: Tensor
     """For a policy, as are the next two. None depends on the place or the heading."""
     pose_ahead: Tensor
@@ -123,8 +125,9 @@ class Reference:
         start_at: float | None = None,
         mirror: bool | None = None,
         lead: float | None = 0.0,
+        balance: bool = False,
     ) -> None:
-        """With `mirror=None`, a library is mirrored if it can be. `lead` is as in `Tracking`."""
+        """With `mirror=None`, a library is mirrored if it can be. `lead` and `balance` are as in `Tracking`."""
         self._sim, self._robot, self._root = sim, skeleton_of(sim.model, task.base), task.root_joint(sim)
         library, robot, ground = self._library(), self._robot, HeightMap(sim)
         self.seconds, self.size = {name: x.seconds for name, x in library.items()}, robot.size
@@ -143,11 +146,11 @@ class Reference:
             self._images(task, library, ground, mirror) if mirror or (mirror is None and len(library) > 1) else None
         )
         self.is_mirrored, gains = images is not None, [tuple(task.by_joint(x)) for x in (task.kp, task.kd)]
-        recipe = Recipe(tuple(task.joints), tuple(bodies), gains[0], gains[1], heights[0], lead)
+        recipe = Recipe(tuple(task.joints), tuple(bodies), gains[0], gains[1], heights[0], lead, balance)
         key = hashlib.sha256(model_bytes(sim.model)).digest(), recipe, sim.dt, sim.device, self.is_mirrored
         if (tables := _shared.get(key)) is None:
             count = self._count * (1 + self.is_mirrored)
-            width = 2 * sim.model.nq + 4 * len(task.joints) + 3 * len(bodies) + 18 * len(task.feet) + 50
+            width = 2 * sim.model.nq + 4 * len(task.joints) + 6 * len(bodies) + 21 * len(task.feet) + 50
             require_memory(count, 4 * width, sim.device, setting="task.motion's frames")
             tables = _shared[key] = Tables(
                 robot, recipe, itertools.chain(library.values(), images or ()), count, sim.device
@@ -196,7 +199,9 @@ class Reference:
         return self._index() % self._count - self.starts.firsts[self.clip()]
 
     def is_at_end(self) -> Tensor:
-        return self._sim.episode_step >= self._steps_left()
+        """Of its clip or, in training, of the passage that it drills."""
+        step = self._sim.episode_step
+        return (step >= self._steps_left()) | (self.starts.is_drilling & (step >= round(DRILL_SECONDS / self._sim.dt)))
 
     def now(self) -> Row:
         """With one clip, a controller holds these for all frames. With several, they are its input "reference"."""
@@ -209,16 +214,16 @@ class Reference:
 
     def _steps_left(self) -> Tensor:
         """At the episode's start."""
+        if len(self.seconds) == 1 and not self.is_mirrored:
+            return self._count - 1 - self._first
         return self.starts.lasts[self.clip()] - self._first % self._count
 
     def _index(self) -> Tensor:
         return self._first + self._sim.episode_step.minimum(self._steps_left())
 
     def _as_row(self, rows: Tensor) -> Row:
-        row, shapes = Row(), self._tables.shapes
-        for (name, shape), x in zip(
-            shapes.items(), rows.split([int(np.prod(x)) for x in shapes.values()], 1), strict=True
-        ):
+        row, tables = Row(), self._tables
+        for (name, shape), x in zip(tables.shapes.items(), rows.split_with_sizes(tables.widths, 1), strict=True):
             setattr(row, name, x.unflatten(1, shape) if len(shape) > 1 else x)
         return row
 
