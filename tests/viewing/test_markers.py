@@ -53,7 +53,7 @@ def test_a_training_video_takes_them_with_no_wait(warp_cpu):
     env = unilab.make("velocity", {"height_scan": True}, num_envs=2, **warp_cpu)
     with host_reads() as reads:
         rows = copy_markers(env, 1).shapes
-    assert reads == [] and len(rows) == 2 + 35
+    assert reads == [] and len(rows) == 4 + 35
 
 
 def test_velocity_draws_the_command_and_the_true_velocity_in_the_worlds_frame():

@@ -27,6 +27,7 @@ def test_a_video_needs_no_display_and_training_leaves_clips_and_curves(capsys):
     frames = video_frames("mon film é.mp4")
     assert len(frames) == 20 and all(frame.std() > 5 for frame in frames)
     assert not np.array_equal(frames[0], frames[-1])
+    assert np.median(frames[0]) > 100  # daylight, and no black sky
 
 
 def test_the_users_choice_of_gl_is_kept_and_without_gl_only_video_is_refused(capsys, monkeypatch):

@@ -4,6 +4,8 @@ Each imports what it needs as late as it can, so that a typo is reported before 
 """
 
 import argparse
+import contextlib
+import functools
 import os
 import shlex
 import sys
@@ -105,16 +107,13 @@ def play(args: argparse.Namespace) -> dict[str, Any]:
             webbrowser.open(url)
 
     settings = {"num_envs": 1 if path else 4, **cfg.env}
-    env, policy = unilab.load(args.run, cfg.task, task=task, trust_code=cfg.trust_code, **settings)
-    with env:
-        env.task.before_evaluation(env.sim)
-        env.reset()
-        player = Player(env, policy, Path(args.run).expanduser())
+    load = functools.partial(unilab.load, task_options=cfg.task, task=task, trust_code=cfg.trust_code, **settings)
+    with contextlib.closing(Player(Path(args.run).expanduser(), load, cfg.task)) as player:
         if path is None:
             with stop_requests("Closing the viewer.", []) as requests:
                 return {"url": player.serve(cfg.host, cfg.port, announce, lambda: bool(requests))}
         writer = VideoWriter(
-            cfg.width, cfg.height, object_id(env.sim.model, "camera", cfg.camera) if cfg.camera else None
+            cfg.width, cfg.height, object_id(player.env.sim.model, "camera", cfg.camera) if cfg.camera else None
         )
         clips = player.record(writer, path, cfg.frames)
     print(f"Wrote {path}: {clips.frames} frames, {clips.frames / clips.rate:.1f} s.")

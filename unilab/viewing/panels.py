@@ -1,23 +1,20 @@
-"""The viewer's controls and plots. Each reads or changes the env only when the viewer's own thread calls it."""
+"""The viewer's controls. Each reads or changes the env only when the viewer's own thread calls it."""
 
 import math
 import random
-from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, cast
 
 import mujoco
 import numpy as np
 import torch
 import viser
-from matplotlib import color_sequences
-from matplotlib.colors import to_hex
 
 from unilab.env.playlist import Playlist
 from unilab.env.torch_env import TorchEnv
+from unilab.viewing.pose import roaming_body, viewing_distance
 
-_PLOT_SECONDS = 5.0
-_PALETTE = [*color_sequences["tab10"], *color_sequences["Dark2"]]
+_FROM, _FOVY = np.array([0.47, -0.81, 0.34]), 55  # a free view's first direction, and its degrees
 
 
 class Steering:
@@ -89,6 +86,9 @@ class ClipChoice:
             self.clip.value = self._names[int(clip)]
             self.time.max, self.time.value = self._length(self.clip.value), round(seconds, 1)
 
+    def place(self) -> str:
+        return f"{self.clip.value} at {self.time.value:.1f} of {self._playlist.seconds[self.clip.value]:.1f} s"
+
     def _want(self, event: viser.GuiEvent, seconds: float) -> None:
         if event.client:  # and not `update`
             self._wanted = self._names.index(self.clip.value), seconds
@@ -108,35 +108,38 @@ def push(env: TorchEnv, index: int, speed: float) -> None:
     sim.write("qvel", sim.qvel + sim.tensor(speed * kick), torch.arange(env.num_envs, device=sim.device) == index)
 
 
-class Plot:
-    """The last few seconds of some named figures. A click on a name in the legend hides its line."""
+class CameraChoice:
+    """A free view, which may follow the robot, or one of the model's cameras, wherever that goes."""
 
-    def __init__(self, gui: viser.GuiApi, title: str, dt: float) -> None:
-        self._gui, self._dt = gui, dt
-        self._chart: Any = None
-        self._folder = gui.add_folder(title)
-        self.rows: deque[list[float]] = deque(maxlen=max(2, min(round(_PLOT_SECONDS / dt), 1000)))
-        self.names: list[str] = []
+    def __init__(self, server: viser.ViserServer, model: mujoco.MjModel, data: mujoco.MjData) -> None:
+        self._server, self._model, self._data, body = server, model, data, roaming_body(model)
+        self._distance = 2 * model.stat.extent if body is None else viewing_distance(model, data, body)
+        self._own = {f"camera {model.camera(index).name or index}": index for index in range(model.ncam)}
+        views = ["fixed"] if body is None else ["following", "fixed"]
+        self.choice = server.gui.add_dropdown("View", [*views, *self._own])
+        self._placed: dict[int, str] = {}  # what each page was last given
 
-    def add(self, figures: Mapping[str, float]) -> None:
-        self.names = list(figures)
-        self.rows.append(list(figures.values()))
+    @property
+    def follows(self) -> bool:
+        """The scene then moves, so that the robot stays at its origin."""
+        return self.choice.value == "following"
 
-    def clear(self) -> None:
-        self.rows.clear()
+    def update(self, robot: np.ndarray) -> None:
+        """`robot` is where that is in the world."""
+        view = self.choice.value
+        for number, client in self._server.get_clients().items():
+            if view in self._own:
+                index = self._own[view]
+                position, (_, up, back) = self._data.cam_xpos[index], self._data.cam_xmat[index].reshape(3, 3).T
+                _place(client, position, position - back, up, self._model.cam_fovy[index])
+            elif self._placed.get(number) != view:
+                target = np.zeros(3) if self.follows else robot
+                _place(client, target + self._distance * _FROM, target, np.eye(3)[2], _FOVY)
+            self._placed[number] = view
 
-    def draw(self) -> None:
-        self._folder.visible = bool(self.names)
-        if not (self.rows and self.names):
-            return
-        data = (self._dt * np.arange(1 - len(self.rows), 1), *np.nan_to_num(self.rows).T)
-        if self._chart is None:
-            lines = [
-                {"label": name, "stroke": to_hex(_PALETTE[i % len(_PALETTE)]), "width": 1.5}
-                for i, name in enumerate(self.names)
-            ]
-            with self._folder:
-                self._chart = self._gui.add_uplot(
-                    data, ({"label": "s"}, *lines), scales={"x": {"time": False}}, height=170
-                )
-        self._chart.data = data
+
+def _place(client: viser.ClientHandle, position: np.ndarray, target: np.ndarray, up: np.ndarray, fovy: float) -> None:
+    with client.atomic():
+        camera = client.camera
+        camera.position, camera.look_at, camera.up_direction = position.copy(), target.copy(), up.copy()
+        camera.fov = math.radians(fovy)

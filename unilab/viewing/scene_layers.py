@@ -1,28 +1,35 @@
-"""Draws a task's markers and ghosts in the viewer's 3D scene."""
+"""What the viewer draws beside mjviser's scene: markers, ghosts, and the geoms that mjviser draws wrongly."""
+
+import contextlib
+from collections.abc import Iterator
 
 import mujoco
 import numpy as np
 import trimesh
 import viser
 from mjviser.conversions import merge_geoms
+from trimesh.visual import ColorVisuals
 
 from unilab.viewing.markers import GHOST_OPACITY, Shapes
 
+_SUN = np.array([-0.6, 0.35, 0.72])
+
 
 class MarkerLayer:
-    """Draws `Shapes` as three batches of meshes: balls, and arrows' shafts and heads."""
+    """Draws `Shapes` as balls, and arrows' shafts and heads.
+
+    A batch has one colour. A page that opens later could get a batch's colours and places at different lengths.
+    """
 
     def __init__(self, scene: viser.SceneApi) -> None:
-        self.frame = scene.add_frame("/markers", show_axes=False)
+        self._scene, self.frame = scene, scene.add_frame("/markers", show_axes=False)
         shaft = trimesh.creation.cylinder(1.0, segment=[[0, 0, 0], [0, 0, 1]], sections=12)
-        meshes = {"balls": trimesh.creation.icosphere(1), "shafts": shaft, "heads": trimesh.creation.cone(1.0, 1.0, 12)}
-        nowhere = np.zeros((0, 4)), np.zeros((0, 3))
-        self.batches = {
-            name: scene.add_batched_meshes_simple(
-                f"/markers/{name}", x.vertices, x.faces, *nowhere, lod="off", cast_shadow=False
-            )
-            for name, x in meshes.items()
+        self._meshes = {
+            "balls": trimesh.creation.icosphere(1),
+            "shafts": shaft,
+            "heads": trimesh.creation.cone(1, 1, 12),
         }
+        self.batches: dict[tuple[str, tuple[int, ...]], viser.BatchedMeshHandle] = {}
 
     def draw(self, shapes: Shapes) -> None:
         is_arrow, start, end, radius, _ = shapes
@@ -36,10 +43,74 @@ class MarkerLayer:
             "shafts": (is_arrow, start, np.c_[radius, radius, length - head]),
             "heads": (is_arrow, neck, np.c_[2 * radius, 2 * radius, head]),
         }
+        colours, unused = (255 * shapes.color).astype(np.uint8), set(self.batches)
         for name, (chosen, positions, scales) in parts.items():
-            batch = self.batches[name]
-            batch.batched_positions, batch.batched_wxyzs = positions[chosen], turns[chosen]
-            batch.batched_scales, batch.batched_colors = scales[chosen], (255 * shapes.color[chosen]).astype(np.uint8)
+            for colour in np.unique(colours[chosen], axis=0):
+                own, key, mesh = (
+                    chosen & (colours == colour).all(axis=1),
+                    (name, tuple(colour.tolist())),
+                    self._meshes[name],
+                )
+                unused.discard(key)
+                if key not in self.batches:
+                    self.batches[key] = self._scene.add_batched_meshes_simple(
+                        f"/markers/{name}{bytes(colour).hex()}",
+                        *(mesh.vertices, mesh.faces, turns[own], positions[own]),
+                        batched_colors=colour,
+                        lod="off",
+                        cast_shadow=False,
+                    )
+                batch = self.batches[key]
+                batch.batched_positions, batch.batched_wxyzs, batch.batched_scales = (
+                    positions[own],
+                    turns[own],
+                    scales[own],
+                )
+        for key in unused:
+            self.batches.pop(key).remove()
+
+
+class GeomLayer:
+    """Draws heightfields with their slopes shaded, and see-through geoms. mjviser has them flat, and solid."""
+
+    def __init__(self, scene: viser.SceneApi, model: mujoco.MjModel) -> None:
+        self._scene, self._model = scene, model
+        self.meshes: dict[int, viser.MeshHandle | viser.GlbHandle] = {}
+
+    @contextlib.contextmanager
+    def taken_over(self) -> Iterator[None]:
+        """Makes its meshes anew. Inside it, their geoms are invisible, so that mjviser leaves them out."""
+        model, kinds = self._model, mujoco.mjtGeom
+        rgba = model.geom_rgba.copy()
+        rgba[model.geom_matid >= 0] = model.mat_rgba[model.geom_matid[model.geom_matid >= 0]]
+        is_own = ((rgba[:, 3] < 1) | (model.geom_type == kinds.mjGEOM_HFIELD)) & (model.geom_type != kinds.mjGEOM_PLANE)
+        while self.meshes:
+            self.meshes.popitem()[1].remove()
+        for geom in np.flatnonzero(is_own & (model.geom_group < 3) & (rgba[:, 3] > 0)).tolist():
+            self.meshes[geom] = self._add(geom, rgba[geom])
+        opacity = model.geom_rgba[:, 3].copy()
+        model.geom_rgba[is_own, 3] = 0
+        yield
+        model.geom_rgba[:, 3] = opacity
+
+    def _add(self, geom: int, rgba: np.ndarray) -> viser.MeshHandle | viser.GlbHandle:
+        name, shape = f"/fixed_bodies/unilab/{geom}", merge_geoms(self._model, [geom])  # in its body's frame
+        if rgba[3] < 1:
+            colour = (255 * rgba[:3]).astype(np.uint8)
+            return self._scene.add_mesh_simple(
+                name, shape.vertices, shape.faces, color=colour, opacity=float(rgba[3]), cast_shadow=False
+            )
+        faces = trimesh.Trimesh(
+            shape.triangles.reshape(-1, 3), np.arange(shape.faces.size).reshape(-1, 3), process=False
+        )
+        light = (0.55 + 2.2 * (faces.face_normals @ _SUN - _SUN[2])).clip(0.15, 1.1).repeat(3)
+        faces.visual = ColorVisuals(faces, None, (255 * light[:, None] * rgba[:3]).clip(0, 255).astype(np.uint8))
+        return self._scene.add_mesh_trimesh(name, faces, cast_shadow=False, receive_shadow=0.2)
+
+    def draw(self, data: mujoco.MjData) -> None:
+        for geom, mesh in self.meshes.items():
+            body = data.body(self._model.geom_bodyid[geom])
+            mesh.position, mesh.wxyz = body.xpos, body.xquat
 
 
 class GhostLayer:
