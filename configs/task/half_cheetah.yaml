@@ -21,3 +21,4 @@ tuned:
       entropy_coef: 0.02
       entropy_half_life: 150
       ema_share: 0.05
+    sac: {updates_per_step: 16, learning_rate_decay: 150}

@@ -8,4 +8,4 @@ tuned:
     iterations: 970
     env: {num_envs: 256}
     ppo: {hidden_dims: [64, 64], reward_scale: 0.05, steps_per_env: 16, lam: 0.9, init_std: 0.8, gamma: 0.98, desired_kl: 0.02, entropy_coef: 0.08, entropy_half_life: 150}
-    sac: {hidden_dims: [128, 128], updates_per_step: 4}
+    sac: {learning_rate_decay: 150}
