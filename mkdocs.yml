@@ -40,6 +40,8 @@ nav:
       - own-robot.md
       - urdf.md
       - custom-rewards.md
+      - terrain.md
+      - sensors.md
       - curriculum.md
       - domain-randomization.md
       - custom-networks.md

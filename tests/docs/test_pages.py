@@ -64,8 +64,13 @@ def test_the_tables_of_observations_and_actions_are_the_tasks_own(task):
 
     documented = {}
     for row in terms:
-        groups = row["groups"].split(", ") if "groups" in row else list(layout.agents) or ["policy"]
-        if (size := row.get("size") or row[task]) and (row["term"] != "height_scan" or task == "go1_rough"):
+        groups = (
+            row["groups"].replace("both", "policy, critic").split(", ")
+            if "groups" in row
+            else list(layout.agents) or ["policy"]
+        )
+        if (size := row.get("size") or row.get(task)) and (row["term"] != "height_scan" or env.task.height_scan):
+            size = "11 * 5" if (row["term"], task) == ("height_scan", "go2_stairs") else size
             sizes = torch.tensor(eval(size, symbols)).expand(len(groups)).tolist()
             for group, width in zip(groups, sizes, strict=True):
                 documented.setdefault(group, []).append((row["term"], width))

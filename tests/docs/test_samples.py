@@ -72,7 +72,7 @@ def save(path, text):
 
 
 def bring_real_robots(text):
-    presets = {r"go1\w*": "unitree_go1", r"g1\w*": "unitree_g1", "lift": "franka_emika_panda"}
+    presets = {r"go1\w*": "unitree_go1", r"go2\w*": "unitree_go2", r"g1\w*": "unitree_g1", "lift": "franka_emika_panda"}
     names = re.findall(r"menagerie:(\w+)", text) + [x for task, x in presets.items() if re.search(f"task={task}", text)]
     folders = {name: menagerie(name) for name in names}
     if "dance.csv" in text:
