@@ -4,6 +4,8 @@ unilab train task=go2_stairs run_dir=runs/stairs
 unilab train task=examples/depth_student.py:DepthStudent algo=distill algo.teacher=runs/stairs
 """
 
+import dataclasses
+
 from unilab.tasks import parts
 from unilab.tasks.velocity import Velocity
 
@@ -12,6 +14,7 @@ class DepthStudent(Velocity):
     preset = "go2_stairs"
 
     def build(self):
+        self.terrain = dataclasses.replace(self.terrain, margin=3)  # further than the camera sees
         spec = super().build()
         # On Go2's nose, and 50 degrees down. A camera looks along its -z axis, with y up.
         spec.body(self.base).add_camera(name="depth", pos=(0.35, 0, 0.03), xyaxes=(0, -1, 0, 0.766, 0, 0.643), fovy=70)

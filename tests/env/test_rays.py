@@ -12,6 +12,7 @@ import torch
 import unilab
 from legged_support import QUADRUPED, in_world, make
 from support import assert_same, build, constant, host_reads, only, rollout, tiny_run
+from unilab.env.cameras import describe_camera
 from unilab.tasks.parts import DepthCamera, Rays
 
 HEIGHTS = " ".join(map(str, np.random.default_rng(0).random(25).round(2)))
@@ -133,8 +134,10 @@ def test_a_bad_sensor_is_refused(make_it, message):
         build(Bad())
 
 
-def test_the_height_scan_has_the_grid_that_is_set_and_sees_a_box_that_moves():
-    box = '<body name="box" pos="3 0 0.05"><freejoint name="box"/><geom type="box" size=".1 .1 .05"/></body>'
+@pytest.mark.parametrize("looks", [[""], ['rgba="1 1 1 0"', 'contype="0" conaffinity="0"']])
+def test_the_height_scan_has_the_grid_that_is_set_and_sees_a_box_that_moves(looks):
+    geoms = "".join(f'<geom type="box" size=".1 .1 .05" {x}/>' for x in looks)
+    box = f'<body name="box" pos="3 0 0.05"><freejoint name="box"/>{geoms}</body>'
     grid = {"ahead": [0.6, 1.0, 2], "left": [0, 0, 1]}
     env = make(in_world(QUADRUPED, box), height_scan=True, scan_grid=grid, num_envs=2)
     ahead = env.sim.sensor("position")[:, :2] + torch.nn.functional.normalize(env.sim.sensor("forward")[:, :2])
@@ -173,3 +176,32 @@ def test_a_cameras_pose_and_field_of_view_are_exported(warp_cpu):
         assert (camera["frame"]["body"], camera["frame"]["pos"], camera["fovy"]) == ("robot", [0.3, 0, 0], 60)
         assert camera["fovx"] == pytest.approx(75.18, abs=0.01)
         assert [1, 6, 8] in [x.shape[1:] for x in session.get_inputs()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "lens", ['fovy="50"', 'resolution="8 8" sensorsize=".004 .004" focal=".002 .003" principal=".001 .0004"']
+)
+def test_a_depth_image_and_the_exported_lens_give_back_the_floor(lens, warp_cpu):
+    class Looking(unilab.Task):
+        def build(self):
+            camera = f'<camera name="eye" pos="0 0 1" euler="20 10 0" {lens}/>'
+            arm = '<body pos="0 0 9"><joint name="x"/><geom size=".1"/></body>'
+            world = f'<worldbody><geom type="plane" size="0 0 1"/>{camera}{arm}</worldbody>'
+            return mujoco.MjSpec.from_string(f'<mujoco>{world}<actuator><motor joint="x"/></actuator></mujoco>')
+
+        def setup(self, sim):
+            self.camera = DepthCamera(sim, "eye", width=8, height=6, max_range=50.0)
+
+        def observe(self, sim):
+            return {"policy": {"depth": self.camera.read().flatten(1)}}
+
+        def rewards(self, sim):
+            return {"none": 0 * sim.qpos[:, 0]}
+
+    env = unilab.TorchEnv(Looking(), unilab.EnvCfg(num_envs=1, backend="cpu"))
+    depth, eye = env.reset()[0]["policy"].reshape(6, 8).numpy(), describe_camera(env.sim.model, "eye", 8, 6)
+    rows, columns = np.mgrid[:6, :8] + 0.5
+    ways = np.stack([(columns - eye["cx"]) / eye["fx"], (eye["cy"] - rows) / eye["fy"], -np.ones((6, 8))], axis=2)
+    mujoco.mju_quat2Mat(axes := np.zeros(9), np.array(eye["frame"]["quat"]))
+    assert 1 + depth * (ways @ axes[6:]) == pytest.approx(0, abs=1e-4)

@@ -1,8 +1,11 @@
 """Each kind of generated ground, measured with `mj_ray`."""
 
+from pathlib import Path
+
 import mujoco
 import numpy as np
 import pytest
+import yaml
 
 import unilab
 from legged_support import CALM, assert_stands
@@ -79,3 +82,19 @@ def test_an_unknown_or_an_empty_kind_is_refused(capsys):
     assert "Did you mean 'stairs_up'" in error and "terrain_stair_up(self, tile)" in error
     with pytest.raises(unilab.ConfigError, match=r"terrain_nothing\(\) made no ground"):
         make("nothing", Wavy)
+
+
+@pytest.mark.parametrize("kind", ["stairs_up", "boxes", "waves"])
+def test_a_pattern_goes_on_to_the_end_of_a_wider_margin(kind):
+    env, (x, y) = make(kind, Wavy, margin=5), np.random.default_rng(0).uniform(-7, 7, (2, 300))
+    assert heights(env, x, y) == pytest.approx(heights(env, (x + 2) % 4 - 2, (y + 2) % 4 - 2), abs=1e-5)
+
+
+def test_a_student_gets_its_teachers_scan_grid_and_no_other(capsys):
+    grid = {"ahead": [0, 0.5, 3], "left": [-0.1, 0.1, 2], "sees_movers": True}
+    teacher = tiny_run("velocity", {"height_scan": True, "scan_grid": grid}, iterations=0, run_dir="teacher").dir
+    words = ["train", "task=velocity", "task.height_scan=critic", "algo=distill", f"algo.teacher={teacher}"]
+    words += ["iterations=0", "env.num_envs=2", "env.backend=cpu"]
+    cli(capsys, *words, "run_dir=student")
+    assert yaml.safe_load(Path("student/config.yaml").read_text())["task"]["scan_grid"] == grid
+    assert "scan_grid" in cli_error(capsys, *words, "task.scan_grid.ahead=[1,2,3]")

@@ -8,10 +8,11 @@ import torch
 
 import unilab
 from support import ROOT, assert_same, cli, constant, host_reads, menagerie, only, random_actions, rollout
-from unilab.tasks.parts.terrain import PERIOD, TILE
 
 CALM = {"push_speed": 0, "noise": 0, "randomize": []}
 ROUGH = {"terrain": {"levels": 2}, "height_scan": True, "push_seconds": 0.1, "command_seconds": 0.1}
+
+PERIOD, TILE = 4.0, 6.0
 
 
 def make(options=CALM, num_envs=4, **cfg):

@@ -141,3 +141,46 @@ def test_a_parked_robot_sees_how_far_its_wheels_have_rolled_and_keeps_its_symmet
         rolled[0].tolist() == pytest.approx((env.sim.qpos[0, 7:] - before).tolist(), abs=0.02) and not rolled[1].any()
     )
     assert rolled[0].min() > 0.3 and env.task.mirror_symmetry(env.sim).observations["rolled"].order == [1, 0, 3, 2]
+
+
+def test_wheels_whose_motors_have_a_top_speed_are_randomised_too():
+    Path("robot.xml").write_text(wheeled(legs=False))
+    env = unilab.make("velocity", {"robot": "robot.xml", "motors": {"max_speed": 10}}, num_envs=8, backend="cpu")
+    assert env.task.forward_speed[1] == pytest.approx(0.6 * 10 * RADIUS)
+    assert len(env.sim.param("actuator_gainprm").flatten(1).unique(dim=0)) == 8
+
+
+def test_a_caster_slides_and_props_the_robot_up(caplog):
+    caster = '<geom type="sphere" size="0.02" pos="{} 0 -0.11" condim="1" priority="1" mass="0.01"/>'
+    wheel = '<body pos="0 0.17'
+    xml = wheeled(corners=2, legs=False).replace(wheel, caster.format(0.2) + caster.format(-0.2) + wheel)
+    with caplog.at_level("INFO", "unilab"):
+        env = make(xml)
+    assert "it stands for" in caplog.text and (env.sim.model.geom_condim == 1).sum() == 2
+    for _ in range(50):
+        env.step(env.sim.tensor([-0.5, 0.5]).expand(4, -1))
+    turn = RADIUS * 0.5 * env.task.action_scale["wheel0"] / 0.17
+    assert env.sim.sensor("gyro")[:, 2].abs().tolist() == pytest.approx([turn] * 4, rel=0.3)  # tyres scrub
+
+
+def test_a_car_with_steered_wheels_that_have_no_motor_rolls():
+    body = f'<body pos="{{}}"><joint name="{{}}"/><geom {TYRE}/></body>'
+    limbs = "".join(body.format(f"-0.2 {y} -0.05", f"rear{i}") for i, y in enumerate((0.17, -0.17)))
+    for i, y in enumerate((0.17, -0.17)):
+        wheel = body.format("0 0 0", f"front{i}")
+        limbs += link(f"steer{i}", "0 0 0.01", wheel, f"0.2 {y} -0.05", 'axis="0 0 1" range="-30 30"')
+    env = make(robot("0.2 0.1 0.03", limbs, ["rear0", "rear1", "steer0", "steer1"]))
+    assert env.task.top_speeds == (1.5, 0) and "clock" not in env.layout.observations["policy"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (["task=velocity", "task.forward=y"], "Set task.forward"),
+        (["task=velocity", "task.joints=[wheel0,wheel1]"], "['wheel2', 'wheel3']"),
+        (["task=getup"], "no limb"),
+    ],
+)
+def test_what_a_cart_cannot_do_is_refused(settings, cause, capsys):
+    Path("robot.xml").write_text(wheeled(legs=False))
+    assert cause in cli_error(capsys, "train", *settings, "task.robot=robot.xml")

@@ -4,12 +4,23 @@ import math
 from typing import Any
 
 import mujoco
+import numpy as np
 
 
 def describe_camera(model: mujoco.MjModel, name: str, width: int, height: int) -> dict[str, Any]:
     """It looks along its frame's -z axis, with y up. Angles are in degrees, and the values are the nominal ones."""
     camera = model.camera(name)
     frame = {"body": model.body(camera.bodyid[0]).name, "pos": camera.pos.tolist(), "quat": camera.quat.tolist()}
-    fovy = float(camera.fovy[0])
-    fovx = 2 * math.degrees(math.atan(math.tan(math.radians(fovy) / 2) * width / height))
-    return {"camera": name, "frame": frame, "fovy": fovy, "fovx": round(fovx, 6), "width": width, "height": height}
+    if (sensor := model.cam_sensorsize[camera.id])[1]:  # calibrated: the sensor is cropped to the image's shape
+        pixel, (focal, principal) = min(sensor / (width, height)), model.cam_intrinsic[camera.id].reshape(2, 2)
+        focal, offset = focal / pixel, principal / pixel
+    else:
+        focal, offset = np.full(2, height / 2 / math.tan(math.radians(camera.fovy[0]) / 2)), np.zeros(2)
+    size = np.array([width, height])
+    centre = size / 2 - offset
+    fovx, fovy = np.degrees(np.arctan(centre / focal) + np.arctan((size - centre) / focal))
+    lens = dict(
+        zip(("fovx", "fovy", "fx", "fy", "cx", "cy"), np.round([fovx, fovy, *focal, *centre], 5).tolist(), strict=True)
+    )
+    mode = mujoco.mjtCamLight(camera.mode[0]).name.removeprefix("mjCAMLIGHT_").lower()
+    return {"camera": name, "frame": frame, "mode": mode, "width": width, "height": height} | lens

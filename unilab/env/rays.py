@@ -44,6 +44,11 @@ def ray_bundle(
         is_target = (model.body_rootid[model.geom_bodyid] != model.body_rootid[body]) | (body == 0)
     else:
         is_target = np.isin(np.arange(model.ngeom), geoms)
-    opacity = model.geom_rgba[:, 3].copy()
+    return RayBundle(body, pos, quat, bool(level), starts.copy(), ways / lengths, is_target & (opacities(model) > 0))
+
+
+def opacities(model: mujoco.MjModel) -> np.ndarray:
+    """Of each geom. Rays pass through one that has none."""
+    opacity = np.array(model.geom_rgba[:, 3])
     opacity[model.geom_matid >= 0] = model.mat_rgba[model.geom_matid[model.geom_matid >= 0], 3]
-    return RayBundle(body, pos, quat, bool(level), starts.copy(), ways / lengths, is_target & (opacity > 0))
+    return opacity

@@ -30,6 +30,7 @@ def robot_settings(earlier: Checkpoint, cfg: TrainCfg, given: Settings, usual_ro
     stays = "robot" not in named and new.get("robot") in (None, usual_robot)
     keys = [*(["robot"] if stays else []), *_OF_THE_DRIVES]
     keys += _OF_THE_MODEL if stays or new.get("robot") == old.get("robot") else ()
+    keys += ["scan_grid"] if old.get("height_scan") else []
     follows_pose = "pose" in named and "height" in earlier.config.get("inferred", {"height": None})
     task = {x: old[x] for x in keys if x in old and x in new and not (x == "height" and follows_pose)}
     env = {"action_delay": earlier.config["env"]["action_delay"]}

@@ -7,6 +7,7 @@ from typing import TypedDict
 from torch import Tensor
 
 from unilab.config.class_sources import Source
+from unilab.config.configurable import plain_settings
 from unilab.config.validation import Settings
 from unilab.env.layout import PlainLayout, from_plain
 from unilab.env.torch_env import TorchEnv
@@ -31,6 +32,9 @@ def read_teacher(path: Path, env: TorchEnv) -> StoredTeacher:
     if agents := run.layout.get("agents"):
         raise ConfigError(f"The teacher in {path} has the agents {list(agents)}. Name a run with a single agent.")
     require_same_actions(run, env, are_copied=True)
+    old, grid = run.config["task"], plain_settings(env.task).get("scan_grid")
+    if old.get("height_scan") is True and grid and old.get("scan_grid", grid) != grid:
+        raise ConfigError(f"The teacher in {path} has task.scan_grid={old['scan_grid']}, not {grid}. Leave that unset.")
     layout = run.layout.copy()
     layout["action_limit"] = layout["action_limit"] or env.action_limit
     return StoredTeacher(algo=run.config["algo"], layout=layout, weights=dict(run.learner["actor_state_dict"]))

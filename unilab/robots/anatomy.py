@@ -152,7 +152,9 @@ def check_feet(model: mujoco.MjModel, base: int, feet: list[int]) -> None:
             raise ConfigError(f"task.feet names {name!r}, which has no collider. Name the body that has the sole.")
 
 
-def soles(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Iterable[int]) -> list[np.ndarray]:
+def soles(
+    model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Iterable[int], has_heels: bool = True
+) -> list[np.ndarray]:
     """For each foot, the geoms that touch the ground in `data`'s pose: its own, and a heel's behind a toe joint."""
     geoms, result = solid_geoms(model, base), []
     for foot in feet:
@@ -163,7 +165,7 @@ def soles(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Iterable[
         # A keyframe's feet are seldom quite level, so allow the sole a slope.
         rise = 0.15 * np.linalg.norm((data.geom_xpos[own] - data.geom_xpos[own[heights.argmin()]])[:, :2], axis=1)
         level = np.abs(bottoms(model, data, heel) - heights.min()) < tolerance
-        result.append(np.r_[own[heights < heights.min() + tolerance + rise], heel[level]])
+        result.append(np.r_[own[heights < heights.min() + tolerance + rise], heel[level & has_heels]])
     return result
 
 

@@ -73,6 +73,10 @@ class Getup(parts.LeggedTask):
         if self.terrain:
             raise ConfigError("A robot gets up on the scene's own ground. Remove task.terrain.")
         spec, is_biped = super().build(), len(self.feet) <= 2
+        if set(self.joints) <= set(self.wheels):
+            raise ConfigError(
+                f"The robot has only the wheels {self.wheels}, and no limb to get up with. Use task=velocity."
+            )
         if is_biped and self.wheels:
             raise ConfigError(f"On the wheels {self.wheels}, the robot cannot stand still. Use task=velocity.")
         scales = dict(zip(self.joints, self.by_joint(self.action_scale), strict=True))

@@ -14,7 +14,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from unilab import Arrow, Mirror, Sim, Symmetry
+from unilab import Arrow, ConfigError, Mirror, Sim, Symmetry
 from unilab.robots import Actions, JointAction, rotations
 from unilab.tasks import parts
 from unilab.tasks.parts import Inferred, Positive, Range
@@ -51,12 +51,12 @@ TREMBLE_TOLERANCE = 1 / 3  # action scales of change in one step
 CREEP_TOLERANCE = 0.4  # of `speed_tolerance`
 
 # A robot on wheels steps only to move sideways.
-ROLLING_ITERATIONS, ROLLING_EASE_IN = 960, 150
+ROLLING_ITERATIONS, ROLLING_EASE_IN = 960, 300
 STRAIGHT_SHARE = 0.5  # of the commands, which ask for no sideways speed
 FULL_STEPS = 0.1  # m/s sideways, from which its steps have their full height
-PARKING_BONUS, PARKING_SPEED, PARKING_ROLL = 4.0, 0.1, 1.0  # it falls to 37% at so many m/s, or rad of the wheels
+PARKING_BONUS, PARKING_SPEED, PARKING_ROLL = 4.0, 0.1, 0.6  # it falls to 37% at so many m/s, or rad of the wheels
 MAX_ROLL = 1.5  # rad. A robot that is pushed further parks where it is then
-FALL_COST = 400.0  # about 1 s of reward. Or it risks spinning its wheels on a slippery floor, to reach its speed sooner
+FALL_COST = 800.0  # about 2 s of reward. Or it risks spinning its wheels on a slippery floor, to reach its speed sooner
 
 
 class Velocity(parts.LeggedTask):
@@ -98,7 +98,7 @@ class Velocity(parts.LeggedTask):
     push_seconds: Positive = 8.0
     """The mean time between pushes. In training, a biped gets 2.5 times as many."""
     fall_cost: Inferred[Annotated[float, Field(ge=0, le=1e6)]] = None
-    """The reward that a fall costs, besides the rest of its episode: by default 400 on wheels, and else none."""
+    """The reward that a fall costs, besides the rest of its episode: by default 800 on wheels, and else none."""
     foot_gap: Annotated[float, Field(ge=0, le=10)] = 0.9
     """A biped pays for feet that are closer, sideways, than this share of their distance when it stands."""
     height_scan: bool | Literal["critic"] = False
@@ -126,6 +126,8 @@ class Velocity(parts.LeggedTask):
 
     def build(self) -> mujoco.MjSpec:
         spec = super().build()
+        if braked := [name for name in self.wheels if name not in self.joints]:
+            raise ConfigError(f"task.joints leaves out the wheels {braked}, which would brake the robot. Add them.")
         (ahead, aside), (_, seconds, lift) = self.top_speeds, parts.default_gait(self.height, len(self.feet))
         speed = min(ahead, 1.0)
         self.fill_in(
@@ -141,11 +143,9 @@ class Velocity(parts.LeggedTask):
     def setup(self, sim: Sim) -> None:
         gait = f"gait_seconds {self.gait_seconds}, swing_height {self.swing_height} m"
         log.info("The policy acts at %.4g Hz, with %s and forward_speed %s.", 1 / sim.dt, gait, self.forward_speed)
-        self._rolls = len(self.wheels) == len(self.feet)
-        self._steps, self._is_biped = (
-            not self._rolls or any(self.sideways_speed),
-            len(self.feet) <= 2 and not self._rolls,
-        )
+        self._rolls = self.rolls(sim)
+        self._steps = not self._rolls or any(self.sideways_speed)
+        self._is_biped = len(self.feet) <= 2 and not self._rolls
         self._fall_cost = FALL_COST * self._rolls if self.fall_cost is None else self.fall_cost
         self.training_iterations, self.ease_in_iterations = ITERATIONS, EASE_IN
         if self._is_biped:
@@ -242,11 +242,11 @@ class Velocity(parts.LeggedTask):
             "action_rate": -trembling.square().sum(dim=1) / self._num_active,
             "torque": -(self._driven.torque / self._usual_torque).square().sum(dim=1),
         }
-        if self._fall_cost:
-            terms["fall"] = -self._fall_cost * self._has_fallen()
+        if self._fall_cost:  # these two ease in: from the start, they would teach it to stay where it is
+            terms["fall"] = -self._fall_cost * sim.difficulty * self._has_fallen()
         if self._parks:
             unrest = self._speed_error / PARKING_SPEED + self._rolled.abs().mean(dim=1) / PARKING_ROLL
-            terms["standing"] = PARKING_BONUS * rest[:, 0] * (-unrest).exp()
+            terms["standing"] = PARKING_BONUS * sim.difficulty * rest[:, 0] * (-unrest).exp()
         return terms | self._biped_rewards(change) if self._is_biped else terms
 
     def _stepping(self) -> Tensor:

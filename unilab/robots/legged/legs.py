@@ -78,7 +78,7 @@ def balance(model: mujoco.MjModel, data: mujoco.MjData, base: int, feet: Sequenc
     legs = _Legs(model, data, base, feet)
     if not (legs.has_ankles or (rolls and len(feet) == 2)):
         return False
-    back, front = anatomy.sole_span(model, data, np.concatenate(anatomy.soles(model, data, base, feet)))
+    back, front = anatomy.sole_span(model, data, np.concatenate(anatomy.soles(model, data, base, feet, not rolls)))
     if abs(data.subtree_com[base, 0] - (back + front) / 2) < _OFF_CENTRE * (front - back):
         return False
     start = legs.tips() - [(back + front) / 2, 0, 0]

@@ -71,8 +71,12 @@ def _drives(spec: mujoco.MjSpec) -> list[Randomize]:
         names = ".*" if len(own) == len(has_top_speed) else _any_of(own)
         kp: dict[str, Any] = {"field": "actuator_gainprm", "columns": (STIFFNESS_COLUMN,) if kind else None}
         kd: dict[str, Any] = kp | {"columns": (DAMPING_COLUMN,)} if kind else {"field": "actuator_biasprm"}
-        entries.append(Randomize(**kp, names=names, range=STRENGTH, shared=True))
-        entries.append(Randomize(**kp, names=names, range=(0.9, 1.1), when="startup"))
+        is_stiff = not kind or any(x.gainprm[STIFFNESS_COLUMN] for x in spec.actuators if x.name in own)
+        entries.append(
+            Randomize(**kp if is_stiff else kd, names=names, range=STRENGTH, shared=True)
+        )  # a wheel has none
+        if is_stiff:
+            entries.append(Randomize(**kp, names=names, range=(0.9, 1.1), when="startup"))
         if any(x.gainprm[DAMPING_COLUMN] if kind else x.biasprm[2] for x in spec.actuators if x.name in own):
             entries.append(Randomize(**kd, names=names, range=(0.75, 1.2), when="startup"))
     limits = {

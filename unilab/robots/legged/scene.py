@@ -32,6 +32,7 @@ MIN_HEIGHT = 0.55
 """A base below this share of its standing height has fallen."""
 
 _DEFAULT_ROBOT = "unilab:quadruped"
+_CASTER_GAP = 0.01  # m above the ground, within which anything but a wheel props the robot up
 _SHAKE = 0.5  # action scales: the noise of a new policy, which the time step must bear
 
 
@@ -44,7 +45,7 @@ def legged_scene(
     """
     draft = _Draft(given, given.pose, idle_action_scale, keep_ground, bumps_its_body)
     feet = [draft.trial.body(name).id for name in draft.found["feet"]]
-    balances = len(draft.found["wheels"]) == len(feet) <= 2  # no pose would keep it up
+    balances = len(draft.found["wheels"]) == len(feet) <= 2 and not draft.has_casters  # no pose would keep it up
 
     def for_the_pose(trial: mujoco.MjModel) -> mujoco.MjModel:
         """On the gains of real drives, no pose keeps a biped up."""
@@ -81,6 +82,7 @@ class _Draft(RobotBuilder):
         found: The value of each setting.
         report: Where they came from, in words.
         trial: The finished robot on flat ground.
+        has_casters: It stands on more than its driven wheels.
     """
 
     def __init__(
@@ -101,7 +103,7 @@ class _Draft(RobotBuilder):
         feet = self._stand(pose)
         soles, height = self._measure(feet)
         self._make_servos(feet, height, idle_scale)
-        self._set_contacts(soles, feet, height, keep_ground, bumps_its_body)
+        self._set_contacts(soles, feet, height, keep_ground, bumps_its_body or self.has_casters)
         self.trial = self._set_time_step()
 
     def _stand(self, pose: PerJoint | None) -> list[int]:
@@ -131,9 +133,11 @@ class _Draft(RobotBuilder):
     def _measure(self, feet: list[int]) -> tuple[np.ndarray, float]:
         """Stand it on the ground and add the sensors. Returns the soles' geoms, and its height."""
         model, data, base = self.model, self.data, self.base
-        soles = anatomy.soles(model, data, base, feet)
+        soles = anatomy.soles(model, data, base, feet, has_heels=not self._wheels)
         data.joint(model.body_jntadr[base]).qpos[2] -= anatomy.bottoms(model, data, np.concatenate(soles)).min()
         mujoco.mj_fwdPosition(model, data)
+        others = np.setdiff1d(anatomy.solid_geoms(model, base), np.concatenate(soles))
+        self.has_casters = bool(self._wheels) and bool((anatomy.bottoms(model, data, others) < _CASTER_GAP).any())
         # Some models have their root frame on the ground, where its height says nothing of a fall.
         centre = data.xpos[base] if data.xpos[base, 2] > 0.5 * data.subtree_com[base, 2] else data.subtree_com[base]
         if data.subtree_com[base, 2] < 1e-3:

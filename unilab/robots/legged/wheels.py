@@ -1,7 +1,7 @@
 """Finds a robot's wheels from its joints and colliders, and the speeds at which it can get about."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import mujoco
 import numpy as np
@@ -26,12 +26,30 @@ def find_wheels(
     for name in set(named or ()) - rims.keys():
         raise ConfigError(f"task.wheels names {name!r}, which is not a foot's driven hinge. {suggest(name, rims)}")
 
-    def rolls(name: str) -> bool:
-        joint, rim = model.joint(name), rims[name]
-        is_free = not joint.limited[0] or np.ptp(joint.range) > 4 * math.pi
-        return bool(is_free and abs(data.xaxis[joint.id, 2]) < 0.5 and rim.min() > _ROUND * rim.max())
+    def is_wheel(name: str) -> bool:
+        joint, rim = model.joint(name).id, rims[name]
+        return bool(_is_free(model, joint) and abs(data.xaxis[joint, 2]) < 0.5 and rim.min() > _ROUND * rim.max())
 
-    return {name: float(rim.mean()) for name, rim in rims.items() if (rolls(name) if named is None else name in named)}
+    wheels = {x: float(rim.mean()) for x, rim in rims.items() if (is_wheel(x) if named is None else x in named)}
+    if wheels and min(abs(data.joint(x).xaxis[0]) for x in wheels) > 0.9:
+        raise ConfigError(
+            f"The axles of {list(wheels)} point ahead, so the robot could only roll sideways. "
+            "Set task.forward to the base's axis that it should drive along, such as y or -y."
+        )
+    return wheels
+
+
+def only_rolls(model: mujoco.MjModel, feet: Sequence[int], wheels: Collection[str]) -> bool:
+    """Each foot is one of the `wheels`, or turns freely with no motor, as a car's front wheels do."""
+    driven = anatomy.actuators_by_joint(model, model.body_rootid[feet[0]])
+    axles = [anatomy.leg_joints(model, foot)[-1] for foot in feet]
+    return bool(wheels) and all(
+        model.joint(x).name in wheels or (x not in driven and _is_free(model, x)) for x in axles
+    )
+
+
+def _is_free(model: mujoco.MjModel, joint: int) -> bool:
+    return bool(not model.jnt_limited[joint] or np.ptp(model.jnt_range[joint]) > 4 * math.pi)
 
 
 def _rim(model: mujoco.MjModel, data: mujoco.MjData, base: int, joint: int) -> np.ndarray:
@@ -55,11 +73,11 @@ def top_speeds(
     motor_speeds: Mapping[str, float],
 ) -> tuple[float, float]:
     """Ahead and sideways, in m/s. A robot on two wheels, or with no joint that swings a leg out, goes only ahead."""
-    walking, rolls = default_gait(height, len(feet))[0], len(wheels) == len(feet)
+    walking, rolls = default_gait(height, len(feet))[0], only_rolls(model, feet, wheels)
     spins = {x: min(_TOP_SPIN, _OF_THE_MOTORS * motor_speeds.get(x, math.inf)) for x in wheels}
     ahead = round(min(_TOP_SPEED, *(spins[x] * wheels[x] for x in wheels)), 2) if rolls else walking
     can_step = min(_sideways_reaches(model, data, feet)) > _SIDEWAYS * height and not (rolls and len(feet) <= 2)
-    return ahead, walking / 2 * can_step
+    return ahead, walking / 2 if can_step else 0.0
 
 
 def _sideways_reaches(model: mujoco.MjModel, data: mujoco.MjData, feet: Sequence[int]) -> Iterable[float]:

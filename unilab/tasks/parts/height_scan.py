@@ -12,6 +12,7 @@ from torch import Tensor
 from unilab.common.mjmodel import colliders
 from unilab.config.env import Checked
 from unilab.env.markers import Sphere
+from unilab.env.rays import opacities
 from unilab.env.sim import Sim
 from unilab.robots.ground import ground_geoms
 from unilab.robots.legged.sensors import IMU
@@ -49,7 +50,9 @@ class HeightScan:
         points = np.stack(np.meshgrid(ahead, left), axis=-1).reshape(-1, 2)
         self.points, self._drops = sim.tensor(points), None
         is_other = model.body_rootid[model.geom_bodyid] != model.body_rootid[model.site(IMU).bodyid]
-        movers = np.setdiff1d(np.flatnonzero(colliders(model) & is_other), ground_geoms(model))
+        solid = np.setdiff1d(np.flatnonzero(colliders(model) & is_other), ground_geoms(model))
+        is_clear = opacities(model)[solid] == 0  # no ray hits those, so their bodies' other geoms stand in for them
+        movers = np.union1d(solid, np.flatnonzero(np.isin(model.geom_bodyid, model.geom_bodyid[solid[is_clear]])))
         if grid.sees_movers and len(movers):
             self._top = 2 * height + 2 * float(model.geom_rbound[movers].max())  # so that no ray starts inside one
             self._drops = sim.rays(IMU, np.c_[points, np.full(len(points), self._top)], [0, 0, -1], True, movers)

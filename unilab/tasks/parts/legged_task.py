@@ -12,6 +12,7 @@ from unilab.robots.anatomy import leg_joints, walking_joints
 from unilab.robots.ground import FLOOR, bounds, on_a_slope
 from unilab.robots.legged.scene import MIN_HEIGHT, STAND, legged_scene, standing
 from unilab.robots.legged.settings import LeggedSettings
+from unilab.robots.legged.wheels import only_rolls
 from unilab.robots.names import PerJoint
 from unilab.tasks.parts.height_map import VOID_DEPTH
 from unilab.tasks.parts.terrain import Terrain
@@ -66,6 +67,10 @@ class LeggedTask(LeggedSettings):
         model, feet = sim.model, [sim.model.body(foot).id for foot in self.feet]
         ends = [*feet, *(model.body(name).id for name in bodies)] if bodies else []
         return [model.joint(x).name for x in walking_joints(model, feet).union(*(leg_joints(model, x) for x in ends))]
+
+    def rolls(self, sim: Sim) -> bool:
+        """All of its feet are wheels."""
+        return only_rolls(sim.model, [sim.model.body(foot).id for foot in self.feet], self.wheels)
 
     def trial_model(self, sim: Sim) -> mujoco.MjModel:
         """For verifying the task: its ground is the same left and right, and still differs under each foot."""

@@ -12,6 +12,7 @@ from unilab.config.validation import checked_arguments
 from unilab.env.markers import Sphere
 from unilab.env.rays import frame_in_body
 from unilab.env.sim import Sim
+from unilab.errors import ConfigError
 from unilab.robots.rotations import multiply, rotate, turn_to
 from unilab.tasks.parts.range_noise import RangeNoise
 
@@ -48,6 +49,9 @@ class Rays:
         dropout: float = 0.0,
         level: bool = False,
     ) -> None:
+        if not isinstance(pattern, tuple | list) or len(pattern) != 2:
+            given = type(pattern).__name__
+            raise ConfigError(f"The rays' pattern is a {given}. Give (origins, directions), such as Rays.fan(30).")
         self._sim, self._noise, self._level = sim, RangeNoise(max_range=max_range, noise=noise, dropout=dropout), level
         self._found = sim.rays(frame, *pattern, level)
         self._body, pos, quat = frame_in_body(sim.model, frame)

@@ -1,8 +1,8 @@
 """Generated rough ground, and a curriculum over it that stays on the device.
 
 The ground is a grid of tiles: one row per level of difficulty, and one column per kind. A tile's pattern repeats, and
-a robot that walks out of one repeat is moved back by its width, which it cannot sense. So it stays on its own tile,
-however far it walks.
+a robot that walks out of one repeat is moved back by its width, which it cannot sense within the margin. So it
+stays on its own tile, however far it walks.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from torch import Tensor
 from unilab.config.env import Checked
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError, suggest
-from unilab.tasks.parts.tile import PERIOD, THICKNESS, TILE, Tile
+from unilab.tasks.parts.tile import PERIOD, THICKNESS, Tile
 
 _STARTS = "unilab_terrain_starts"
 _STEPS, _STEP_TREAD = 4, 0.4  # m
@@ -45,6 +45,12 @@ class Terrain(Checked):
     gap_width: Annotated[float, Field(gt=0, le=1)] = 0.2
     """Stepping stones are half as far apart, and up to 40 cm."""
     box_height: Annotated[float, Field(gt=0, le=THICKNESS)] = 0.1
+    margin: Annotated[int, Field(ge=1, le=10)] = 1
+    """How far a tile goes on beyond wherever the robot is. A sensor that sees further sees the tile's edge."""
+
+    @property
+    def tile_side(self) -> float:
+        return PERIOD + 2 * self.margin
 
     @property
     def has_edges(self) -> bool:
@@ -58,8 +64,9 @@ class Terrain(Checked):
             if kind not in kinds:
                 way_out = f"Or give the task a method terrain_{kind}(self, tile)."
                 raise ConfigError(f"There is no kind of terrain {kind!r}. {suggest(kind, kinds)} {way_out}")
-            centre = np.array([level * TILE, column * TILE, 0.0])
-            kinds[kind](tile := Tile(spec, f"terrain_{level}_{column}", centre, (level + 1) / self.levels, rng))
+            centre = self.tile_side * np.array([level, column, 0.0])
+            tile = Tile(spec, f"terrain_{level}_{column}", centre, self.tile_side, (level + 1) / self.levels, rng)
+            kinds[kind](tile)
             if not len(tile):
                 raise ConfigError(f"terrain_{kind}() made no ground. Call tile.add_box() or tile.add_heights().")
             starts.append(min(tile.start_within, PERIOD / 2))
@@ -143,7 +150,7 @@ class Curriculum:
 
     def __init__(self, terrain: Terrain, sim: Sim, joint: str) -> None:
         """`joint` is the robot's free joint."""
-        self._levels, self._joint = terrain.levels, joint
+        self._levels, self._side, self._joint = terrain.levels, terrain.tile_side, joint
         self.level = sim.buffer("terrain_level", dtype=torch.int64, persistent=True)
         self.level.copy_(sim.randint(0, (terrain.levels + 1) // 2, sim.num_envs))
         self._column = sim.tensor(np.arange(sim.num_envs) % len(terrain.kinds), torch.int64)
@@ -171,4 +178,4 @@ class Curriculum:
         sim.write("qpos", moved, running & repeats.any(dim=1), joint=self._joint)
 
     def _centres(self) -> Tensor:
-        return TILE * torch.stack([self.level, self._column], dim=1)
+        return self._side * torch.stack([self.level, self._column], dim=1)

@@ -11,7 +11,6 @@ from unilab.errors import ConfigError
 from unilab.robots.ground import add_ground
 
 PERIOD = 4.0  # m, of each pattern
-TILE = 6.0  # m: one period, and a margin for the feet and the height scan
 THICKNESS = 0.5  # m, of a box
 _COLOURS = ([0.55, 0.6, 0.65, 1], [0.7, 0.72, 0.75, 1])
 
@@ -26,9 +25,15 @@ class Tile:
     """
 
     def __init__(
-        self, spec: mujoco.MjSpec, name: str, centre: np.ndarray, difficulty: float, rng: np.random.Generator
+        self,
+        spec: mujoco.MjSpec,
+        name: str,
+        centre: np.ndarray,
+        side: float,
+        difficulty: float,
+        rng: np.random.Generator,
     ) -> None:
-        self._spec, self._name, self._centre, self._shapes = spec, name, centre, 0
+        self._spec, self._name, self._centre, self._side, self._shapes = spec, name, centre, side, 0
         self._tops: dict[float, int] = {}
         self.difficulty, self.rng, self.start_within = difficulty, rng, PERIOD / 2
 
@@ -43,7 +48,7 @@ class Tile:
             given = f"top={top}, x={x}, y={y}, length={length}, width={width}"
             raise ConfigError(f"A terrain's box has {given}. Give it a finite place, and sizes above zero.")
         colour = _COLOURS[self._tops.setdefault(top, len(self._tops)) % 2]  # so that one step stands out from the next
-        for ends in itertools.product(_repeats(x, length), _repeats(y, width)):
+        for ends in itertools.product(_repeats(x, length, self._side), _repeats(y, width, self._side)):
             low, high = np.transpose(ends)
             position, size = [*(low + high) / 2, top - THICKNESS / 2], [*(high - low) / 2, THICKNESS / 2]
             add_ground(self._spec, type=mujoco.mjtGeom.mjGEOM_BOX, pos=self._centre + position, size=size, rgba=colour)
@@ -53,23 +58,24 @@ class Tile:
         """A smooth surface, from `height(x, y)` on a grid. `cell` is in m, and goes into 1 a whole number of times."""
         if not 0.01 <= cell <= 1 or abs(1 / cell - round(1 / cell)) > 1e-6:
             raise ConfigError(f"A terrain's heights have cell={cell}. Give 1, 0.5, 0.25, 0.2 or the like, to 0.01.")
-        repeat, points = round(PERIOD / cell), round(TILE / cell) + 1
-        x, y = np.meshgrid(*[(np.arange(repeat) * cell - TILE / 2 + PERIOD / 2) % PERIOD - PERIOD / 2] * 2)
+        repeat, points = round(PERIOD / cell), round(self._side / cell) + 1
+        x, y = np.meshgrid(*[(np.arange(repeat) * cell - self._side / 2 + PERIOD / 2) % PERIOD - PERIOD / 2] * 2)
         heights = np.asarray(height(x, y), float)
         if heights.shape != x.shape or not np.isfinite(heights).all():
             raise ConfigError(f"A terrain's heights have the shape {heights.shape}. Return finite ones, of {x.shape}.")
         heights, name = heights[np.ix_(*[np.arange(points) % repeat] * 2)], self._name + "_" * self._shapes
-        size = [TILE / 2, TILE / 2, max(np.ptp(heights), 1e-6), THICKNESS]
+        size = [self._side / 2, self._side / 2, max(np.ptp(heights), 1e-6), THICKNESS]
         self._spec.add_hfield(name=name, size=size, nrow=points, ncol=points, userdata=heights.ravel())
         position = self._centre + np.array([0, 0, heights.min()])
         add_ground(self._spec, type=mujoco.mjtGeom.mjGEOM_HFIELD, hfieldname=name, pos=position, rgba=_COLOURS[0])
         self._shapes += 1
 
 
-def _repeats(middle: float, size: float) -> list[tuple[float, float]]:
+def _repeats(middle: float, size: float, side: float) -> list[tuple[float, float]]:
     """The ends of each, as far as they are on the tile."""
     if size >= PERIOD:
-        return [(-TILE / 2, TILE / 2)]
-    middles = middle % PERIOD + PERIOD * np.arange(-2, 2)
-    ends = np.clip(middles[:, None] + [-size / 2, size / 2], -TILE / 2, TILE / 2)
+        return [(-side / 2, side / 2)]
+    most = math.ceil(side / PERIOD)
+    middles = middle % PERIOD + PERIOD * np.arange(-most, most)
+    ends = np.clip(middles[:, None] + [-size / 2, size / 2], -side / 2, side / 2)
     return [(low, high) for low, high in ends if high - low > 1e-6]
