@@ -48,7 +48,7 @@ class Getup(parts.LeggedTask):
     target_speed: Annotated[float, Field(gt=0, le=1000)] = 6.0
     """The fastest that a joint's target moves, in rad/s, and at most half of `max_joint_speed`."""
     effort: Annotated[float, Field(gt=0, le=1)] = 0.6
-    """A target leads its joint by no more than takes this share of the motor's torque."""
+    """A target stays so near its joint that the servo asks for at most this share of the motor's torque."""
     max_joint_speed: Annotated[float, Field(gt=0, le=1000)] = 20.0
     """In rad/s. An episode fails if a joint goes faster than this, or than its motor's top speed."""
     noise: Annotated[float, Field(ge=0, le=100)] = 1.0

@@ -134,7 +134,8 @@ class CameraChoice:
                 _place(client, position, position - back, up, self._model.cam_fovy[index])
             elif self._placed.get(number) != view:
                 target = np.zeros(3) if self.follows else robot
-                _place(client, target + self._distance * _FROM, target, np.eye(3)[2], _FOVY)
+                distance = self._distance / min(1, max(client.camera.aspect, 0.3))  # a phone is narrow
+                _place(client, target + distance * _FROM, target, np.eye(3)[2], _FOVY)
             self._placed[number] = view
 
 
