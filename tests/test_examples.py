@@ -44,7 +44,7 @@ def test_stable_baselines_learns_the_cartpole():
 @pytest.mark.slow
 def test_go1_learns_to_walk_and_its_exported_policy_walks_in_plain_mujoco(capsys):
     menagerie("unitree_go1")
-    cli(capsys, "train", "task=go1", "backend=cpu", "iterations=150", "run_dir=run")
+    cli(capsys, "train", "task=go1", "backend=cpu", "iterations=200", "run_dir=run")
     ours = cli(capsys, "eval", "run", "env.randomize=[]", "task.push_speed=0")["metrics"]["tracking_error"]
     for name in ("unilab", "torch"):
         Path(f"{name}.py").write_text("raise ImportError")

@@ -13,7 +13,6 @@ task:
   gait_seconds: 0.55
   swing_height: 0.1
   swing_lookahead: 0.2
-  fall_cost: 1200
   reward_weights: {alive: 6, track_velocity: 5, tilt: 2, height: 6, bounce: 0.25, pose: 0.6}
 
 tuned:

@@ -92,3 +92,8 @@ def test_it_exports_as_a_controller_that_starts_as_the_robot_lies():
 def test_the_shipped_quadruped_learns_to_get_up(capsys):
     cli(capsys, "train", "task=getup", "backend=cpu", "iterations=400", "run_dir=run")
     assert cli(capsys, "eval", "run", "env.seed=1")["metrics"]["success"] > 0.7
+
+
+def test_the_envs_own_episode_length_keeps_the_symmetry():
+    env = unilab.make("getup", num_envs=2, backend="cpu", max_episode_seconds=1.0)
+    assert env.task.mirror_symmetry(env.sim) is not None

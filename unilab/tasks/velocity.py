@@ -51,7 +51,7 @@ TREMBLE_TOLERANCE = 1 / 3  # action scales of change in one step
 CREEP_TOLERANCE = 0.4  # of `speed_tolerance`
 
 # A robot on wheels steps only to move sideways.
-ROLLING_ITERATIONS, ROLLING_EASE_IN = 960, 300
+ROLLING_ITERATIONS, ROLLING_EASE_IN = 960, 240
 STRAIGHT_SHARE = 0.5  # of the commands, which ask for no sideways speed
 FULL_STEPS = 0.1  # m/s sideways, from which its steps have their full height
 PARKING_BONUS, PARKING_SPEED, PARKING_ROLL = 4.0, 0.1, 0.6  # it falls to 37% at so many m/s, or rad of the wheels
@@ -97,8 +97,6 @@ class Velocity(parts.LeggedTask):
     """The most that a push adds to the base's velocity along x and along y, in m/s: by default up to 0.55."""
     push_seconds: Positive = 8.0
     """The mean time between pushes. In training, a biped gets 2.5 times as many."""
-    fall_cost: Inferred[Annotated[float, Field(ge=0, le=1e6)]] = None
-    """The reward that a fall costs, besides the rest of its episode: by default 800 on wheels, and else none."""
     foot_gap: Annotated[float, Field(ge=0, le=10)] = 0.9
     """A biped pays for feet that are closer, sideways, than this share of their distance when it stands."""
     height_scan: bool | Literal["critic"] = False
@@ -146,7 +144,6 @@ class Velocity(parts.LeggedTask):
         self._rolls = self.rolls(sim)
         self._steps = not self._rolls or any(self.sideways_speed)
         self._is_biped = len(self.feet) <= 2 and not self._rolls
-        self._fall_cost = FALL_COST * self._rolls if self.fall_cost is None else self.fall_cost
         self.training_iterations, self.ease_in_iterations = ITERATIONS, EASE_IN
         if self._is_biped:
             self.training_iterations, self.ease_in_iterations = BIPED_ITERATIONS, BIPED_EASE_IN
@@ -184,7 +181,8 @@ class Velocity(parts.LeggedTask):
         self.command = self._joystick.command
         self._speed_error, self._yaw_error = sim.buffer("error", 2).unbind(dim=1)
         self.episode_error, self.base_height = sim.buffer("episode_error"), sim.buffer("base_height")
-        self._parks = self._rolls and self.can_stand  # feet hold a robot in its place by themselves, and wheels do not
+        # Feet hold a robot in its place, and wheels do not. But on two, to turn the wheels back is to fall over.
+        self._parks = self._rolls and self.can_stand and len(self.feet) > 2
         if self._parks:
             self._wheels, self._rolled = self.walker.joints(*self.wheels), sim.buffer("rolled", len(self.wheels))
         self._hidden = ["height_scan"] if self.height_scan == "critic" else []  # from the policy
@@ -242,10 +240,11 @@ class Velocity(parts.LeggedTask):
             "action_rate": -trembling.square().sum(dim=1) / self._num_active,
             "torque": -(self._driven.torque / self._usual_torque).square().sum(dim=1),
         }
-        if self._fall_cost:  # these two ease in: from the start, they would teach it to stay where it is
-            terms["fall"] = -self._fall_cost * sim.difficulty * self._has_fallen()
-        if self._parks:
-            unrest = self._speed_error / PARKING_SPEED + self._rolled.abs().mean(dim=1) / PARKING_ROLL
+        if self._rolls:  # these two ease in: from the start, they would teach it to stay where it is
+            terms["fall"] = -FALL_COST * sim.difficulty * self._has_fallen()
+        if self._rolls and self.can_stand:
+            unrest = self._speed_error / PARKING_SPEED
+            unrest = unrest + self._rolled.abs().mean(dim=1) / PARKING_ROLL if self._parks else unrest
             terms["standing"] = PARKING_BONUS * sim.difficulty * rest[:, 0] * (-unrest).exp()
         return terms | self._biped_rewards(change) if self._is_biped else terms
 

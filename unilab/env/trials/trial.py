@@ -37,6 +37,7 @@ class Trial:
         task = copy_of(task)
         vars(task).update({"rng": copy.deepcopy(task.rng)} if hasattr(task, "rng") else {})
         cfg = EnvCfg(num_envs=NUM_ENVS, backend="cpu", randomize=[], recorder_steps=0, max_divergence_rate=1)
+        cfg.max_episode_seconds = task.max_episode_seconds or 20.0  # none was inferred if the env has its own
         self.env = TorchEnv(task, cfg, model=model)
         self.task, self.sim, self._stepper = task, self.env.sim, stepper_of(self.env)
         self.context, segments = self._stepper.context, self._stepper.segments
