@@ -17,7 +17,7 @@ from unilab.viewing.pose import copy_pose
 def reddish_column(rgb):
     """The pole's mean column in (height, width, 3), from -1 at the left edge to 1 at the right."""
     rgb = np.asarray(rgb, float)
-    columns = np.nonzero(rgb[..., 0] - rgb[..., 2] > 0.15 * rgb.max())[1]
+    columns = np.nonzero(rgb[..., 0] - rgb[..., 2] > 0.03 * rgb.max())[1]
     return 2 * columns.mean() / rgb.shape[1] - 1
 
 

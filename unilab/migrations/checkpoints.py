@@ -79,7 +79,7 @@ def _from_version_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
             former |= {"can_stand": False, "speed_tolerance": 0.4, "foot_gap": 0.0}
             former["scan_grid"] = {"ahead": None, "left": None, "sees_movers": False}
         if terrain := config["task"]["terrain"]:
-            sizes = {"stair_height": 0.12, "gap_width": 0.2, "box_height": 0.1}  # of kinds that it does not have
+            sizes = {"stair_height": 0.12, "gap_width": 0.2, "box_height": 0.1, "margin": 1}
             config = config | {"task": config["task"] | {"terrain": sizes | terrain}}
     if teacher := learner.get("teacher"):
         learner["teacher"] = teacher | {"algo": _algo_of_version_2(teacher["algo"])}
