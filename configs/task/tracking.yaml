@@ -6,7 +6,7 @@ tuned:
   cpu:
     env: {num_envs: 256}
     ppo:
-      hidden_dims: [384, 192, 128]
+      hidden_dims: [256, 128, 128]
       steps_per_env: 12
       epochs: 3
       optimizer: soap

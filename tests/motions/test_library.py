@@ -257,17 +257,3 @@ def test_a_git_lfs_pointer_is_named_as_one():
     Path("dance.csv").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n")
     with pytest.raises(unilab.ConfigError, match="git lfs pull"):
         unilab.make("tracking", {"motion": "dance.csv", "motion_fps": 30}, backend="cpu")
-
-
-def test_in_training_most_envs_drill_short_passages_just_before_the_failures():
-    env = unilab.make("tracking", clip_options(qpos_at(np.arange(500) / 50), "long.npy"), num_envs=100, backend="cpu")
-    reference, steps = env.task.reference, env.sim.episode_step
-    env.task.before_training(env.sim)
-    reference.starts.note(torch.full((100,), 300), torch.ones(100, dtype=torch.bool))
-    env.reset()
-    is_near = (reference.frame() - 240).abs() < 40
-    assert is_near[40:].float().mean() > 0.8 > is_near[:40].float().mean()
-    steps.data.fill_(100)
-    assert reference.is_at_end()[40:].all() and not reference.is_at_end()[:40].all()
-    env.task.before_evaluation(env.sim)
-    assert not reference.starts.is_drilling.any()

@@ -247,7 +247,7 @@ def test_the_motion_is_set_on_the_scenes_own_ground_beside_other_free_bodies():
 @pytest.mark.parametrize("xml", [QUADRUPED, biped(), hexapod()], ids=["quadruped", "biped", "hexapod"])
 def test_the_generated_motion_walks_ahead_with_feet_that_do_not_slide(xml):
     Path("robot.xml").write_text(xml)
-    env = tracking({"robot": "robot.xml", "balance": False})
+    env = tracking({"robot": "robot.xml"})
     model, data, feet = env.sim.model, mujoco.MjData(env.sim.model), []
     for data.qpos[:] in env.task.export_metadata(env.sim)["motion"]["qpos"]:
         mujoco.mj_kinematics(model, data)

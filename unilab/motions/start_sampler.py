@@ -12,7 +12,6 @@ from unilab.env.sim import Sim
 _BIN_SECONDS, _LEAD_SECONDS = 0.5, 1.0
 _MEMORY_SECONDS, _MEMORY_PASSES = 10.0, 30  # failures fade in that time, or as all frames are played that often
 _SHARES = 0.1, 0.35, 0.55  # of the starts: at a clip's first frame, anywhere, and before failures
-DRILL_SECONDS, _DRILLING = 2.0, 0.6  # and that share of the envs does nothing else
 
 
 class StartSampler:
@@ -22,7 +21,6 @@ class StartSampler:
 
     Attributes:
         firsts, lasts: int64 (clips,).
-        is_drilling: bool (num_envs,): its episodes start before failures, and should end after `DRILL_SECONDS`.
     """
 
     def __init__(self, sim: Sim, lengths: Sequence[int], fixed: int | None = None) -> None:
@@ -36,22 +34,14 @@ class StartSampler:
         self._bin_starts = sim.tensor(np.concatenate([x[:-1] for x in edges]), torch.int64)
         self._bin_lengths = sim.tensor(np.concatenate([np.diff(x) for x in edges]))
         self._bins, self._lead = len(self._bin_starts), round(_LEAD_SECONDS / sim.dt)
-        self._even = sim.tensor(np.arange(1, self._bins + 1) / self._bins)  # cumulative, as are the other chances
         self._decay = math.exp(-1 / max(_MEMORY_SECONDS / sim.dt, _MEMORY_PASSES * sum(lengths) / sim.num_envs))
         self._failures = sim.buffer("failures", self._bins, per_env=False)
         self._fixed = sim.tensor(-1 if fixed is None else fixed, torch.int64)
         self._chosen = sim.tensor([-1] * sim.num_envs, torch.int64)
-        self._may_drill = sim.tensor(np.arange(sim.num_envs) >= (1 - _DRILLING) * sim.num_envs, torch.bool)
-        self.is_drilling = sim.tensor([False] * sim.num_envs, torch.bool)
-
-    def drill(self) -> None:
-        """For training: most envs now only repeat the passages that fail, which a whole clip would seldom reach."""
-        self.is_drilling.copy_(self._may_drill & self.is_sampling & (self._fixed < 0))
 
     def play(self, clips: Tensor | int, first: int | None = None) -> None:
         """From now on each env plays that clip: from frame `first`, or else from the fixed one or its start."""
         self._chosen[:] = clips
-        self.is_drilling.zero_()
         self._fixed.clamp_(min=0) if first is None else self._fixed.fill_(first)
 
     @property
@@ -74,12 +64,11 @@ class StartSampler:
         first, anywhere, failing = _SHARES
         # A place fails the more often, the more it is tried. With the root, it is tried in step with its failure rate.
         failures = self._failures.sqrt() + 1 / self._bins
-        hard, (which, within) = (failures / failures.sum()).cumsum(dim=0), sim.uniform(0.0, 1.0, (2, sim.num_envs))
-        mixed = failing * hard + anywhere * self._even
-        bins = torch.where(self.is_drilling, torch.searchsorted(hard, which), torch.searchsorted(mixed, which))
-        bins = bins.clamp(max=self._bins - 1)
+        bounds = (anywhere / self._bins + failing * failures / failures.sum()).cumsum(dim=0)
+        which, within = sim.uniform(0.0, 1.0, (2, sim.num_envs))
+        bins = torch.searchsorted(bounds, which).clamp(max=self._bins - 1)
         frame = self._bin_starts[bins] + (within * self._bin_lengths[bins]).long()
-        is_sampled = ((which < 1 - first) | self.is_drilling) & (self._fixed < 0)
+        is_sampled = (which < 1 - first) & (self._fixed < 0)
         any_clip = (within * len(self.lasts)).long().clamp(max=len(self.lasts) - 1)
         clip = torch.where(self.is_sampling, torch.where(is_sampled, self.clip_at(frame), any_clip), self._chosen)
         fixed = self.firsts[clip] + self._fixed.clamp(min=0)

@@ -84,9 +84,9 @@ class Tracking(parts.LeggedTask):
     """The policy also sees its feet, its movement as its legs show it, and the motion's next steps."""
     lead: Annotated[float, Field(ge=0, le=1)] | None = 0.02
     """The seconds by which the joint targets come early, for latency. With None they also leave out inertia."""
-    balance: bool = True
+    balance: bool = False
     """A biped practises a version of the motion with its weight over its feet. It is scored against the original."""
-    usual_action: Positive | None = 2.5
+    usual_action: Positive | None = None
     """A larger one costs a little. Past a servo's range it changes nothing, so nothing else would bring it back."""
     noise: Annotated[float, Field(ge=0, le=100)] = 1.0
     """A factor on all observation noise."""
@@ -276,7 +276,6 @@ class Tracking(parts.LeggedTask):
 
     def before_training(self, sim: Sim) -> None:
         self._push_interval.fill_(PUSH_INTERVAL)
-        self.reference.starts.drill()
 
     def before_evaluation(self, sim: Sim) -> None:
         self._push_interval.fill_(1.0)

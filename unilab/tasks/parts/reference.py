@@ -25,7 +25,7 @@ from unilab.motions.library import FrameRates, Library, read_library, skeleton_o
 from unilab.motions.motion import Motion
 from unilab.motions.notes import limit_notes
 from unilab.motions.recording import QuatOrder
-from unilab.motions.start_sampler import DRILL_SECONDS, StartSampler
+from unilab.motions.start_sampler import StartSampler
 from unilab.motions.stored import StoredMotions
 from unilab.motions.tables import FAR_AHEAD, LOOK_AHEAD, Recipe, Tables
 from unilab.robots.names import PerJoint, select
@@ -199,9 +199,8 @@ class Reference:
         return self._index() % self._count - self.starts.firsts[self.clip()]
 
     def is_at_end(self) -> Tensor:
-        """Of its clip or, in training, of the passage that it drills."""
-        step = self._sim.episode_step
-        return (step >= self._steps_left()) | (self.starts.is_drilling & (step >= round(DRILL_SECONDS / self._sim.dt)))
+        """Of its clip."""
+        return self._sim.episode_step >= self._steps_left()
 
     def now(self) -> Row:
         """With one clip, a controller holds these for all frames. With several, they are its input "reference"."""
