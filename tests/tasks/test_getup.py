@@ -97,3 +97,8 @@ def test_the_shipped_quadruped_learns_to_get_up(capsys):
 def test_the_envs_own_episode_length_keeps_the_symmetry():
     env = unilab.make("getup", num_envs=2, backend="cpu", max_episode_seconds=1.0)
     assert env.task.mirror_symmetry(env.sim) is not None
+
+
+def test_an_episode_too_short_for_success_is_refused():
+    with pytest.raises(unilab.ConfigError, match=r"max_episode_seconds=0\.3"):
+        make({"max_episode_seconds": 0.3})

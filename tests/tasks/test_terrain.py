@@ -23,6 +23,13 @@ class Wavy(Velocity):
     def terrain_nothing(self, tile):
         pass
 
+    def terrain_deaf(self):
+        pass
+
+    def terrain_nowhere(self, tile):
+        tile.add_box()
+        tile.start_within = -1
+
 
 def make(kind, task="velocity", num_envs=2, **terrain):
     return unilab.make(
@@ -82,6 +89,15 @@ def test_an_unknown_or_an_empty_kind_is_refused(capsys):
     assert "Did you mean 'stairs_up'" in error and "terrain_stair_up(self, tile)" in error
     with pytest.raises(unilab.ConfigError, match=r"terrain_nothing\(\) made no ground"):
         make("nothing", Wavy)
+    with pytest.raises(unilab.ConfigError, match=r"Write it as terrain_deaf\(self, tile\)"):
+        make("deaf", Wavy)
+    with pytest.raises(unilab.ConfigError, match="start_within to -1"):
+        make("nowhere", Wavy)
+
+
+def test_a_grid_without_a_scan_is_pointed_out(caplog):
+    unilab.make("velocity", CALM | {"scan_grid": {"ahead": (0, 1, 3)}}, num_envs=1, backend="cpu")
+    assert "task.height_scan=true" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["stairs_up", "boxes", "waves"])

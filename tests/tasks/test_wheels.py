@@ -92,7 +92,9 @@ def test_two_wheels_are_put_under_the_centre_of_mass():
 
 def test_wheels_can_be_named_or_turned_off_and_a_wrong_name_is_refused(capsys):
     assert make(wheeled(), wheels=[]).task.kp["wheel0"] > 0
-    assert make(wheeled(axle='range="-600 60"'), wheels=["wheel1"]).task.wheels == ["wheel1"]
+    assert make(wheeled(axle='range="-600 600"'), wheels=["wheel1"]).task.wheels == ["wheel1"]
+    with pytest.raises(unilab.ConfigError, match=r"'wheel1', which stops at \[-1.05, 1.05\] rad"):
+        make(wheeled(axle='range="-60 60"'), wheels=["wheel1"])
     error = cli_error(capsys, "train", "task=velocity", "task.robot=robot.xml", "task.wheels=[whel1]")
     assert "'whel1'" in error and "wheel1" in error
 

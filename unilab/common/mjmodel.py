@@ -46,6 +46,13 @@ def colliders(model: mujoco.MjModel) -> np.ndarray:
     return collides
 
 
+def geom_colours(model: mujoco.MjModel) -> np.ndarray:
+    """(ngeom, 4), from each geom's material if it has one. Rays pass through a geom that has no opacity."""
+    rgba = np.array(model.geom_rgba)
+    rgba[model.geom_matid >= 0] = model.mat_rgba[model.geom_matid[model.geom_matid >= 0]]
+    return rgba
+
+
 def can_collide(model: mujoco.MjModel) -> np.ndarray:
     """A symmetric bool (ngeom, ngeom) matrix of the geoms that `contype` and `conaffinity` pair up."""
     affine = (model.geom_contype[:, None] & model.geom_conaffinity) != 0

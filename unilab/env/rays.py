@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 
 from unilab.backends.base import RayBundle
+from unilab.common.mjmodel import geom_colours
 from unilab.errors import ConfigError, suggest
 
 BYTES_PER_RAY = 120
@@ -44,11 +45,5 @@ def ray_bundle(
         is_target = (model.body_rootid[model.geom_bodyid] != model.body_rootid[body]) | (body == 0)
     else:
         is_target = np.isin(np.arange(model.ngeom), geoms)
-    return RayBundle(body, pos, quat, bool(level), starts.copy(), ways / lengths, is_target & (opacities(model) > 0))
-
-
-def opacities(model: mujoco.MjModel) -> np.ndarray:
-    """Of each geom. Rays pass through one that has none."""
-    opacity = np.array(model.geom_rgba[:, 3])
-    opacity[model.geom_matid >= 0] = model.mat_rgba[model.geom_matid[model.geom_matid >= 0], 3]
-    return opacity
+    is_target &= geom_colours(model)[:, 3] > 0
+    return RayBundle(body, pos, quat, bool(level), starts.copy(), ways / lengths, is_target)

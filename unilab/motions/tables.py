@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unilab.motions.balance import balanced, can_balance
 from unilab.motions.motion import Motion
 from unilab.motions.skeleton import Skeleton
 from unilab.robots.legged.sensors import soles_of
@@ -31,7 +30,6 @@ class Recipe:
     """Its height."""
     lead: float | None
     """The seconds by which targets come early. With None, they also leave out the limbs' inertia."""
-    balance: bool
 
 
 class Tables:
@@ -67,9 +65,6 @@ class Tables:
 
     def _tabulate(self, robot: Skeleton, recipe: Recipe, motion: Motion) -> tuple[dict[str, Tensor], Tensor]:
         model, dt, ground, sites = robot.model, motion.dt, recipe.ground, soles_of(robot.model)
-        given = None
-        if recipe.balance and can_balance(robot):
-            motion, given = balanced(robot, motion)
         frames, qvel = motion.frames + ground * np.eye(motion.frames.shape[1])[2], motion.velocities(robot)
         joints, bodies = [model.joint(x).id for x in recipe.joints], [model.body(x).id for x in recipe.bodies]
         dofs, chunks = model.jnt_dofadr[joints], []
@@ -128,9 +123,6 @@ class Tables:
             "pose_ahead": torch.cat(ahead, dim=1),
             "steps_ahead": torch.cat([x.flatten(1) for x in steps], dim=1),
         }
-        if given is not None:
-            own = given[:, [*bodies, *(model.nbody + x for x in sites)]] - given[:, robot.base, None] * [1, 1, 0]
-            parts["shifts"] = parts["points"] - torch.tensor(own + ground * np.eye(3)[2])
         return parts, torch.cat([qpos, torch.tensor(qvel), lift[:, None]], dim=1)
 
 

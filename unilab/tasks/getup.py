@@ -3,7 +3,6 @@
 To change more than a term or two, copy this file: unilab train task=my_getup.py:Getup
 """
 
-import logging
 import math
 from typing import Annotated, Any, ClassVar
 
@@ -16,8 +15,6 @@ from unilab import ConfigError, Sim, Symmetry
 from unilab.robots import Actions, JointAction
 from unilab.tasks import parts
 from unilab.tasks.parts import Inferred, Positive
-
-log = logging.getLogger(__name__)
 
 MAX_ACTION = 6.0  # action scales
 # The most that is added to a reading either way, in its own units, and the part of that which is always there.
@@ -82,6 +79,11 @@ class Getup(parts.LeggedTask):
         scales = dict(zip(self.joints, self.by_joint(self.action_scale), strict=True))
         scales = {name: x for name, x in scales.items() if name not in self.wheels}  # whose servos brake them
         self.fill_in(joints=list(scales), action_scale=scales)
+        if self.max_episode_seconds and self.max_episode_seconds < STILL_SECONDS:
+            raise ConfigError(
+                f"In task.max_episode_seconds={self.max_episode_seconds:g}, no robot can stand still for the "
+                f"{STILL_SECONDS} s that success takes. Raise it."
+            )
         self.fill_in(max_episode_seconds=self.max_episode_seconds or (8.0 if is_biped else 4.0))
         return spec
 
@@ -175,13 +177,7 @@ class Getup(parts.LeggedTask):
 
     def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
         """It is verified on mirrored rollouts, which also give the mirror of each observation."""
-        try:
-            mirror = parts.LeggedMirror(sim, self)
-            mirror.require_even()
-            return parts.verified_symmetry(self, sim, Symmetry(mirror.joints, {}), type(self).mirror_state)
-        except parts.NotSymmetricError as difference:
-            log.info("Symmetry is not used, since the task is not left-right symmetric: %s.", difference)
-            return None
+        return parts.legged_symmetry(self, sim)
 
     def mirror_state(self, sim: Sim) -> dict[str, Tensor]:
         """For that: the mirror image of the state."""

@@ -3,7 +3,6 @@
 To change more than a term or two, copy this file: unilab train task=my_tracking.py:Tracking
 """
 
-import logging
 import math
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -17,8 +16,6 @@ from unilab.robots import Actions, JointAction
 from unilab.robots.rotations import from_rotvec, inverse, multiply, rotate_by_yaw, to_rotvec, unrotate
 from unilab.tasks import parts
 from unilab.tasks.parts import Inferred, Positive
-
-log = logging.getLogger(__name__)
 
 MAX_ACTION = 6.0  # action scales: room for a recovery, and a bound on what the policy sees of its last action
 # The most that is added to a reading either way, in its own units: about what a real robot's sensors have.
@@ -84,10 +81,6 @@ class Tracking(parts.LeggedTask):
     """The policy also sees its feet, its movement as its legs show it, and the motion's next steps."""
     lead: Annotated[float, Field(ge=0, le=1)] | None = 0.02
     """The seconds by which the joint targets come early, for latency. With None they also leave out inertia."""
-    balance: bool = False
-    """A biped practises a version of the motion with its weight over its feet. It is scored against the original."""
-    usual_action: Positive | None = None
-    """A larger one costs a little. Past a servo's range it changes nothing, so nothing else would bring it back."""
     noise: Annotated[float, Field(ge=0, le=100)] = 1.0
     """A factor on all observation noise."""
     sensor_bias: Annotated[float, Field(ge=0, le=100)] = 1.0
@@ -126,7 +119,7 @@ class Tracking(parts.LeggedTask):
         return spec
 
     def setup(self, sim: Sim) -> None:
-        self.reference = parts.Reference(sim, self, self.bodies, self.start_at, self.mirror, self.lead, self.balance)
+        self.reference = parts.Reference(sim, self, self.bodies, self.start_at, self.mirror, self.lead)
         self.performer, self._root, feet = self.standing_robot(sim), self.root_joint(sim), parts.Feet(sim)
         self.contacts, self._soles = feet.contacts, self.performer.sites(*feet.sites)
         self._driven, self._tracked = self.performer.joints(*self.joints), self.performer.bodies(*self.bodies)
@@ -169,13 +162,10 @@ class Tracking(parts.LeggedTask):
         points = torch.cat([self._tracked.position, self._soles.position], dim=1)
         wanted = (base.position * self._level)[:, None] + rotate_by_yaw(self._turn[:, None], now.points)
         self._offsets.copy_(points - wanted)
-        errors = self._offsets
-        if now.shifts is not None:  # from the motion as it was given
-            errors = errors + rotate_by_yaw(self._turn[:, None], now.shifts)
-        self._body_error.copy_(errors[:, : len(self.bodies)].norm(dim=2).mean(dim=1))
+        self._body_error.copy_(self._offsets[:, : len(self.bodies)].norm(dim=2).mean(dim=1))
         is_tilted = self._turn[:, 1:3].norm(dim=1) > math.sin(MAX_TILT / 2)
         is_turned = self._heading_error() > MAX_HEADING_ERROR
-        is_off = errors[..., 2].abs().amax(dim=1) > MAX_HEIGHT_ERROR * self.height
+        is_off = self._offsets[..., 2].abs().amax(dim=1) > MAX_HEIGHT_ERROR * self.height
         self._has_failed.copy_(is_tilted | is_turned | is_off | (self._body_error > MAX_BODY_ERROR * self.height))
 
     def _heading_error(self) -> Tensor:
@@ -189,10 +179,10 @@ class Tracking(parts.LeggedTask):
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         now, height = self.reference.now(), self.height
-        base, (bodies, feet) = sim.joint(self._root), self._offsets.split([len(self.bodies), len(self.feet)], dim=1)
+        base, feet = sim.joint(self._root), self._offsets[:, len(self.bodies) :]
         velocity = rotate_by_yaw(self._turn, now.linear_velocity)
         errors = {
-            "bodies": bodies.norm(dim=2).mean(dim=1) / (BODY_TOLERANCE * height),
+            "bodies": self._body_error / (BODY_TOLERANCE * height),
             "feet": feet.norm(dim=2).mean(dim=1) / (FOOT_TOLERANCE * height),
             "foot_heights": feet[..., 2].abs().mean(dim=1) / (FOOT_HEIGHT_TOLERANCE * height),
             "orientation": self._turn[:, 1:].norm(dim=1) / ORIENTATION_TOLERANCE,
@@ -201,10 +191,7 @@ class Tracking(parts.LeggedTask):
             "position": (base.qpos[:, :3] - now.base_position).norm(dim=1) / (POSITION_TOLERANCE * height),
             "joints": (self._driven.position - now.joints).abs().mean(dim=1) / JOINT_TOLERANCE,
         }
-        terms = {name: (-error).exp() for name, error in errors.items()}
-        if self.usual_action:
-            terms["action_size"] = -(sim.action.abs() - self.usual_action).clamp(min=0).square().mean(dim=1)
-        return terms | {
+        return {name: (-error).exp() for name, error in errors.items()} | {
             "action_rate": -(sim.action - sim.last_action).square().mean(dim=1),
             "fall": -self._has_failed.float(),
         }
@@ -293,15 +280,7 @@ class Tracking(parts.LeggedTask):
 
     def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
         """With mirrored clips, the task may be symmetric. That is verified on mirrored rollouts."""
-        if not self.reference.is_mirrored:
-            return None
-        try:
-            mirror = parts.LeggedMirror(sim, self)
-            mirror.require_even()
-            return parts.verified_symmetry(self, sim, Symmetry(mirror.joints, {}), type(self).mirror_state)
-        except parts.NotSymmetricError as difference:
-            log.info("Symmetry is not used, since the task is not left-right symmetric: %s.", difference)
-            return None
+        return parts.legged_symmetry(self, sim) if self.reference.is_mirrored else None
 
     def mirror_state(self, sim: Sim) -> dict[str, Tensor]:
         """For that: the mirror image of the state, and of each buffer that is drawn at random."""

@@ -126,6 +126,8 @@ class Velocity(parts.LeggedTask):
         spec = super().build()
         if braked := [name for name in self.wheels if name not in self.joints]:
             raise ConfigError(f"task.joints leaves out the wheels {braked}, which would brake the robot. Add them.")
+        if not self.height_scan and (self.scan_grid.ahead or self.scan_grid.left):
+            log.warning("task.scan_grid is not used, since the scan is off. Set task.height_scan=true to use it.")
         (ahead, aside), (_, seconds, lift) = self.top_speeds, parts.default_gait(self.height, len(self.feet))
         speed = min(ahead, 1.0)
         self.fill_in(
@@ -339,17 +341,14 @@ class Velocity(parts.LeggedTask):
 
     def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
         """It is verified on mirrored rollouts, which also give the mirror of each observation."""
-        try:
-            mirror = parts.LeggedMirror(sim, self)
-            mirror.require_even()
-            known = {"command": Mirror([1, -1, -1])}  # whose ranges may be zero
-            claimed = Symmetry(mirror.joints, known | ({"rolled": mirror.of(self.wheels)} if self._parks else {}))
-            task = copy.copy(self)
-            task.gait_seconds *= 1.001  # so that no step falls on the very start of a swing, where rounding decides
-            return parts.verified_symmetry(task, sim, claimed, type(self).mirror_state, self.trial_model(sim))
-        except parts.NotSymmetricError as difference:
-            log.info("Symmetry is not used, since the task is not left-right symmetric: %s.", difference)
-            return None
+
+        def known(mirror: parts.LeggedMirror) -> dict[str, Mirror]:
+            """These may be zero all through a trial."""
+            return {"command": Mirror([1, -1, -1])} | ({"rolled": mirror.of(self.wheels)} if self._parks else {})
+
+        task = copy.copy(self)
+        task.gait_seconds *= 1.001  # so that no step falls on the very start of a swing, where rounding decides
+        return parts.legged_symmetry(task, sim, known, self.trial_model(sim))
 
     def mirror_state(self, sim: Sim) -> dict[str, Tensor]:
         """For that: the mirror image of the state, and of each buffer that is drawn at random."""

@@ -10,6 +10,7 @@ import viser
 from mjviser.conversions import merge_geoms
 from trimesh.visual import ColorVisuals
 
+from unilab.common.mjmodel import geom_colours
 from unilab.viewing.markers import GHOST_OPACITY, Shapes
 
 _SUN = np.array([-0.6, 0.35, 0.72])
@@ -80,9 +81,7 @@ class GeomLayer:
     @contextlib.contextmanager
     def taken_over(self) -> Iterator[None]:
         """Makes its meshes anew. Inside it, their geoms are invisible, so that mjviser leaves them out."""
-        model, kinds = self._model, mujoco.mjtGeom
-        rgba = model.geom_rgba.copy()
-        rgba[model.geom_matid >= 0] = model.mat_rgba[model.geom_matid[model.geom_matid >= 0]]
+        model, kinds, rgba = self._model, mujoco.mjtGeom, geom_colours(self._model)
         is_own = ((rgba[:, 3] < 1) | (model.geom_type == kinds.mjGEOM_HFIELD)) & (model.geom_type != kinds.mjGEOM_PLANE)
         while self.meshes:
             self.meshes.popitem()[1].remove()

@@ -32,12 +32,12 @@ class Trial:
         endings: Its terminations and truncations.
     """
 
-    def __init__(self, task: Task, model: mujoco.MjModel, state: EnvState) -> None:
+    def __init__(self, task: Task, model: mujoco.MjModel, state: EnvState, episode_seconds: float) -> None:
         """It starts from what the task has changed by `state`, such as its weights for training."""
         task = copy_of(task)
         vars(task).update({"rng": copy.deepcopy(task.rng)} if hasattr(task, "rng") else {})
         cfg = EnvCfg(num_envs=NUM_ENVS, backend="cpu", randomize=[], recorder_steps=0, max_divergence_rate=1)
-        cfg.max_episode_seconds = task.max_episode_seconds or 20.0  # none was inferred if the env has its own
+        cfg.max_episode_seconds = episode_seconds
         self.env = TorchEnv(task, cfg, model=model)
         self.task, self.sim, self._stepper = task, self.env.sim, stepper_of(self.env)
         self.context, segments = self._stepper.context, self._stepper.segments
@@ -91,8 +91,8 @@ def trials(task: Task, sim: Sim, model: mujoco.MjModel, count: int) -> Iterator[
     """They say nothing, and move no generator of the caller's."""
     with contextlib.ExitStack() as stack, own_draws(sim.device, seed=0), quiet_log("unilab"), torch.no_grad():
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        state = save_state(stepper_behind(sim))
-        made = [Trial(task, model, state) for _ in range(count)]
+        state, seconds = save_state(stepper := stepper_behind(sim)), stepper.segments.max_steps * sim.dt
+        made = [Trial(task, model, state, seconds) for _ in range(count)]
         for trial in made:
             stack.enter_context(trial.env)
         yield made

@@ -25,6 +25,9 @@ def find_wheels(
     rims = {model.joint(x).name: _rim(model, data, base, x) for x in hinges if x in axles}
     for name in set(named or ()) - rims.keys():
         raise ConfigError(f"task.wheels names {name!r}, which is not a foot's driven hinge. {suggest(name, rims)}")
+    for name in (x for x in named or () if not _is_free(model, model.joint(x).id)):
+        limits = model.joint(name).range.round(2).tolist()
+        raise ConfigError(f"task.wheels names {name!r}, which stops at {limits} rad. Remove that range from the model.")
 
     def is_wheel(name: str) -> bool:
         joint, rim = model.joint(name).id, rims[name]

@@ -20,7 +20,7 @@ from unilab.tasks.parts.height_map import HeightMap
 from unilab.tasks.parts.height_scan import HeightScan, ScanGrid
 from unilab.tasks.parts.imu import Imu
 from unilab.tasks.parts.joystick import Joystick
-from unilab.tasks.parts.legged_mirror import LeggedMirror
+from unilab.tasks.parts.legged_mirror import LeggedMirror, legged_symmetry
 from unilab.tasks.parts.legged_task import LeggedTask
 from unilab.tasks.parts.noise import MovingAverages, Noise, noisy
 from unilab.tasks.parts.odometry import Odometry
@@ -65,6 +65,7 @@ __all__ = [
     "add_motion",
     "default_gait",
     "enable_contact_forces",
+    "legged_symmetry",
     "load_robot",
     "noisy",
     "push",

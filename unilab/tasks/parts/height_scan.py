@@ -9,10 +9,9 @@ from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from unilab.common.mjmodel import colliders
+from unilab.common.mjmodel import colliders, geom_colours
 from unilab.config.env import Checked
 from unilab.env.markers import Sphere
-from unilab.env.rays import opacities
 from unilab.env.sim import Sim
 from unilab.robots.ground import ground_geoms
 from unilab.robots.legged.sensors import IMU
@@ -51,7 +50,7 @@ class HeightScan:
         self.points, self._drops = sim.tensor(points), None
         is_other = model.body_rootid[model.geom_bodyid] != model.body_rootid[model.site(IMU).bodyid]
         solid = np.setdiff1d(np.flatnonzero(colliders(model) & is_other), ground_geoms(model))
-        is_clear = opacities(model)[solid] == 0  # no ray hits those, so their bodies' other geoms stand in for them
+        is_clear = geom_colours(model)[solid, 3] == 0  # no ray hits those, so their bodies' other geoms stand in
         movers = np.union1d(solid, np.flatnonzero(np.isin(model.geom_bodyid, model.geom_bodyid[solid[is_clear]])))
         if grid.sees_movers and len(movers):
             self._top = 2 * height + 2 * float(model.geom_rbound[movers].max())  # so that no ray starts inside one

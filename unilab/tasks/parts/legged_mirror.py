@@ -1,18 +1,24 @@
 """`LeggedMirror`: a legged robot's left and right, found from its model."""
 
+import logging
+from collections.abc import Callable
+
 import mujoco
 import numpy as np
 import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim
-from unilab.env.symmetry import Mirror
+from unilab.env.symmetry import Mirror, NotSymmetricError, Symmetry
+from unilab.env.trials.mirrored import verified_symmetry
 from unilab.robots import rotations
 from unilab.robots.legged.even_randomization import require_even_randomization
 from unilab.robots.legged.mirror import compare_soles, mirror_joints, mirror_points, try_mirror
 from unilab.robots.legged.scene import standing
 from unilab.robots.legged.sensors import IMU, soles_of
 from unilab.tasks.parts.legged_task import LeggedTask
+
+log = logging.getLogger(__name__)
 
 _MAX_FOOT_GAP = 0.05  # between a sole and its partner's image, as a share of the height
 _VECTOR, _QUAT = (1, -1, 1), (1, -1, 1, -1)  # the signs of a mirror image
@@ -79,3 +85,23 @@ class LeggedMirror:
             qvel[:, dof : dof + 6] = torch.cat([sim.qvel[:, dof : dof + 3] * vector, spin], dim=1)
             forces[:, body] = sim.xfrc_applied[:, body] * torch.cat([vector, rotation])
         return {"qpos": self.qpos(sim.qpos), "qvel": qvel, "xfrc_applied": forces}
+
+
+def legged_symmetry(
+    task: LeggedTask,
+    sim: Sim,
+    known: Callable[[LeggedMirror], dict[str, Mirror]] | None = None,
+    model: mujoco.MjModel | None = None,
+) -> Symmetry | None:
+    """For `mirror_symmetry`: `verified_symmetry` by the task's method `mirror_state`, or None with a logged cause.
+
+    `known` gives the mirrors of terms that a trial cannot find.
+    """
+    try:
+        mirror = LeggedMirror(sim, task)
+        mirror.require_even()
+        claimed = Symmetry(mirror.joints, known(mirror) if known else {})
+        return verified_symmetry(task, sim, claimed, type(task).mirror_state, model)
+    except NotSymmetricError as difference:
+        log.info("Symmetry is not used, since the task is not left-right symmetric: %s.", difference)
+        return None

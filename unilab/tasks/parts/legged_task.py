@@ -5,8 +5,10 @@ from typing import Annotated, Any, ClassVar
 import mujoco
 import numpy as np
 from pydantic import Field
+from torch import Tensor
 
 from unilab.env.sim import Sim
+from unilab.env.symmetry import NotSymmetricError
 from unilab.robots import Robot
 from unilab.robots.anatomy import leg_joints, walking_joints
 from unilab.robots.ground import FLOOR, bounds, on_a_slope
@@ -71,6 +73,10 @@ class LeggedTask(LeggedSettings):
     def rolls(self, sim: Sim) -> bool:
         """All of its feet are wheels."""
         return only_rolls(sim.model, [sim.model.body(foot).id for foot in self.feet], self.wheels)
+
+    def mirror_state(self, sim: Sim) -> dict[str, Tensor]:
+        """For `legged_symmetry`: the mirror image of the state, and of each buffer that is drawn at random."""
+        raise NotSymmetricError("it has no method mirror_state")
 
     def trial_model(self, sim: Sim) -> mujoco.MjModel:
         """For verifying the task: its ground is the same left and right, and still differs under each foot."""

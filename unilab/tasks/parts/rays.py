@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unilab.config.validation import checked_arguments
 from unilab.env.markers import Sphere
-from unilab.env.rays import frame_in_body
+from unilab.env.rays import ray_bundle
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError
 from unilab.robots.rotations import multiply, rotate, turn_to
@@ -54,9 +54,9 @@ class Rays:
             raise ConfigError(f"The rays' pattern is a {given}. Give (origins, directions), such as Rays.fan(30).")
         self._sim, self._noise, self._level = sim, RangeNoise(max_range=max_range, noise=noise, dropout=dropout), level
         self._found = sim.rays(frame, *pattern, level)
-        self._body, pos, quat = frame_in_body(sim.model, frame)
-        origins, directions = np.broadcast_arrays(*map(np.atleast_2d, pattern))
-        self._pattern = Pattern(origins, directions / np.linalg.norm(directions, axis=1, keepdims=True))
+        bundle = ray_bundle(sim.model, frame, pattern[0], pattern[1], level, None)
+        self._body, pos, quat = bundle.body, bundle.pos, bundle.quat
+        self._pattern = Pattern(bundle.origins, bundle.directions)
         self._frame = {"body": sim.model.body(self._body).name, "pos": pos.tolist(), "quat": quat.tolist()}
         self._pos, self._quat, self._origins, self._directions = map(sim.tensor, (pos, quat, *self._pattern))
         self._ahead = sim.tensor([1, 0, 0])

@@ -98,8 +98,6 @@ class Row:
     feet_from_base: Tensor
     points: Tensor
     """The positions of the tracked bodies and then of the feet, less the base's x and y."""
-    shifts: Tensor | None = None
-    """How far those were moved for balance, if they were."""
     pose_now: Tensor
     """For a policy, as are the next two. None depends on the place or the heading."""
     pose_ahead: Tensor
@@ -125,9 +123,8 @@ class Reference:
         start_at: float | None = None,
         mirror: bool | None = None,
         lead: float | None = 0.0,
-        balance: bool = False,
     ) -> None:
-        """With `mirror=None`, a library is mirrored if it can be. `lead` and `balance` are as in `Tracking`."""
+        """With `mirror=None`, a library is mirrored if it can be. `lead` is as in `Tracking`."""
         self._sim, self._robot, self._root = sim, skeleton_of(sim.model, task.base), task.root_joint(sim)
         library, robot, ground = self._library(), self._robot, HeightMap(sim)
         self.seconds, self.size = {name: x.seconds for name, x in library.items()}, robot.size
@@ -146,7 +143,7 @@ class Reference:
             self._images(task, library, ground, mirror) if mirror or (mirror is None and len(library) > 1) else None
         )
         self.is_mirrored, gains = images is not None, [tuple(task.by_joint(x)) for x in (task.kp, task.kd)]
-        recipe = Recipe(tuple(task.joints), tuple(bodies), gains[0], gains[1], heights[0], lead, balance)
+        recipe = Recipe(tuple(task.joints), tuple(bodies), gains[0], gains[1], heights[0], lead)
         key = hashlib.sha256(model_bytes(sim.model)).digest(), recipe, sim.dt, sim.device, self.is_mirrored
         if (tables := _shared.get(key)) is None:
             count = self._count * (1 + self.is_mirrored)

@@ -5,6 +5,7 @@ a robot that walks out of one repeat is moved back by its width, which it cannot
 stays on its own tile, however far it walks.
 """
 
+import inspect
 import itertools
 import math
 from collections.abc import Callable
@@ -66,9 +67,7 @@ class Terrain(Checked):
                 raise ConfigError(f"There is no kind of terrain {kind!r}. {suggest(kind, kinds)} {way_out}")
             centre = self.tile_side * np.array([level, column, 0.0])
             tile = Tile(spec, f"terrain_{level}_{column}", centre, self.tile_side, (level + 1) / self.levels, rng)
-            kinds[kind](tile)
-            if not len(tile):
-                raise ConfigError(f"terrain_{kind}() made no ground. Call tile.add_box() or tile.add_heights().")
+            _draw(kinds[kind], tile, kind)
             starts.append(min(tile.start_within, PERIOD / 2))
         if min(starts) < PERIOD / 2:
             spec.add_numeric(name=_STARTS, data=starts, size=len(starts))
@@ -131,6 +130,19 @@ class Terrain(Checked):
             if (abs(place) - sides / 2).max() > 0.6:
                 tile.add_box(tile.rng.uniform(0.3, 1) * tile.difficulty * self.box_height, *place, *sides)
         tile.start_within = 0.2
+
+
+def _draw(pattern: Callable[[Tile], None], tile: Tile, kind: str) -> None:
+    try:
+        inspect.signature(pattern).bind(tile)
+    except TypeError:
+        given = f"terrain_{kind} takes {inspect.signature(pattern)}"
+        raise ConfigError(f"{given}, and is given a tile. Write it as terrain_{kind}(self, tile).") from None
+    pattern(tile)
+    if not len(tile):
+        raise ConfigError(f"terrain_{kind}() made no ground. Call tile.add_box() or tile.add_heights().")
+    if not tile.start_within >= 0:
+        raise ConfigError(f"terrain_{kind}() set tile.start_within to {tile.start_within}. Give 0 m or more.")
 
 
 def _bowl(tile: Tile, rise: float, ridges: np.ndarray) -> None:
