@@ -87,6 +87,20 @@ def test_rays_read_what_mj_ray_does_through_steps_and_resets_and_skip_their_own_
     assert seen >= {0, 1, 6, 7} and (2 in seen or pattern != "lidar")  # each kind of geom
 
 
+def test_rays_see_a_size_that_is_set_after_the_env_is_built():
+    class Facing(Scanning):
+        def setup(self, sim):
+            super().setup(sim)
+            self.to_post = sim.rays("world", [0, 0, 1], [-1, 0, 0], geoms=[sim.model.geom("post").id])
+
+    env = build(Facing(), 2)
+    sizes = torch.tensor(env.sim.model.geom_size).repeat(2, 1, 1)
+    sizes[1, env.sim.model.geom("post").id, 0] = 1.2
+    env.set_param("geom_size", sizes)
+    env.step(constant(env))
+    assert env.task.to_post[:, 0].tolist() == pytest.approx([1.5 - 0.3, 1.5 - 1.2])
+
+
 def test_rays_make_no_host_read_and_replay_from_a_tape(warp):
     task = Scanning(options={"noise": 0.01, "dropout": 0.1})
     replayed, eager = (build(task, 3, graphs=graphs, **warp) for graphs in ("on", "off"))

@@ -185,6 +185,8 @@ class MujocoBackend(Backend):
     def param(self, name: str) -> Tensor:
         if name not in self._params:
             self._params[name] = Float32Copy.of(self._batch.expand(name))
+            for rays in self._rays:
+                rays.follow(self, self._params)
         return self._params[name].tensor
 
     def has_param(self, name: str) -> bool:

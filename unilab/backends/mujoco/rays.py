@@ -20,7 +20,6 @@ class HostRays:
     """
 
     def __init__(self, source: Backend, bundle: RayBundle, params: Collection[str], threads: int) -> None:
-        """`params` are the model fields that differ by env."""
         model, self._bundle, self._geoms = source.model, bundle, np.flatnonzero(bundle.geoms)
         self._position, self._quat = (source.field(x).numpy()[:, bundle.body] for x in ("xpos", "xquat"))
         self._turn, self._origins = _matrices(bundle.quat), np.c_[bundle.origins, np.ones(len(bundle.origins))]
@@ -33,12 +32,15 @@ class HostRays:
         )
         scene.geom_sameframe[:] = mujoco.mjtSameFrame.mjSAMEFRAME_NONE
         self._batch = Batch(scene, source.num_envs, threads)
+        self._moves = (model.body_weldid[bodies] > 0) | (model.body_mocapid[model.body_rootid[bodies]] >= 0)
+        self.distances = torch.full((source.num_envs, len(bundle.origins)), -1.0)
+        self.follow(source, params)
 
-        moves = (model.body_weldid[bodies] > 0) | (model.body_mocapid[model.body_rootid[bodies]] >= 0)
-        self._moving = everything[moves | bool(_PLACING.intersection(params))]
+    def follow(self, source: Backend, params: Collection[str]) -> None:
+        """`params` are the model fields that differ by env."""
+        self._moving = np.flatnonzero(self._moves | bool(_PLACING.intersection(params)))
         self._poses = [source.field(x).numpy() for x in ("geom_xpos", "geom_xquat") if len(self._moving)]
         self._sizes = {name: source.param(name).numpy() for name in _SIZING if name in params}
-        self.distances = torch.full((source.num_envs, len(bundle.origins)), -1.0)
 
     def cast(self, envs: np.ndarray) -> None:
         if not len(self._geoms):
