@@ -7,6 +7,7 @@ import torch
 
 import unilab
 from support import BOX, Box, Busy, assert_same, at, build, constant, only, random_actions, rollout
+from unilab.env.faults.dump import Dump
 from unilab.env.step.transfers import HostCopy
 from unilab.tasks.cartpole import Cartpole
 
@@ -264,6 +265,16 @@ def test_a_full_buffer_is_reported_with_the_setting_to_raise(warp, setting, need
             env.reset()
             rollout(env, 5)
             env.check()
+
+
+def test_a_dump_holds_what_set_param_gave_and_the_constants_that_follow(engine):
+    env = build(Box(), 2, dump_dir="dumps", **engine)
+    env.set_param("body_mass", [[0, 6, 1], [0, 2, 0.2]])
+    with pytest.raises(unilab.NonFiniteError) as caught:
+        env.step(constant(env, math.nan))
+        env.check()
+    model = Dump.open(caught.value.dump).model
+    assert (model.body_mass.tolist(), model.body_subtreemass.tolist()) == ([0, 6, 1], [7, 7, 1])
 
 
 def test_a_full_arena_is_reported():

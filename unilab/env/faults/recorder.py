@@ -34,7 +34,7 @@ class Recorder:
 
     def __init__(self, context: StepContext, scene: Scene, randomizer: Randomizer) -> None:
         sim, cfg, calls_per_step = context.sim, scene.cfg, scene.decimation if callable(context.task.control) else 1
-        self._context, self._sim, self._scene, self._params = context, sim, scene, randomizer.fields
+        self._context, self._sim, self._scene, self._randomizer = context, sim, scene, randomizer
         self._backend_name, self._substeps = cfg.backend, scene.decimation // calls_per_step
         self.folder = Path(cfg.dump_dir).expanduser() if cfg.dump_dir else None
         self.enabled = cfg.recorder_steps > 0
@@ -64,9 +64,14 @@ class Recorder:
         require_memory(sim.num_envs, 4 * self._slots * width, sim.device, "recorder_steps")
         with torch.inference_mode(False):
             self._ring = ctrl.new_zeros(sim.num_envs * self._slots, width)
-            self._copy = HostCopy(len(self._pack(0)), sim.device, torch.float32)
+        self._lay_out_copy()
         self.clear()
         return True
+
+    @torch.inference_mode(False)
+    def _lay_out_copy(self) -> None:
+        self._params = self._randomizer.varied
+        self._copy = HostCopy(len(self._pack(0)), self._sim.device, torch.float32)
 
     def record(self) -> None:
         """Before each call of physics."""
@@ -95,6 +100,8 @@ class Recorder:
 
     def fetch(self, env: int) -> HostCopy:
         """Start copying an env's record to the host, without waiting. `write` needs it to have landed."""
+        if self._params != self._randomizer.varied:  # `set_param` has added to them
+            self._lay_out_copy()
         self._copy.start(self._pack(env))
         return self._copy
 

@@ -77,9 +77,14 @@ class Randomizer:
         self._first_variant = torch.arange(sim.num_envs, device=sim.device) % groups * self._variants
         self._pool = keep("pool", pool) if self._variants > 1 else {}
 
-        self.fields, self.redrawn = list(start | pool), list(self._start | self._pool)
+        self._fields, self.redrawn = list(start | pool), list(self._start | self._pool)
         first = {name: values[self._first_variant] for name, values in pool.items()}
         self._write(start | first, torch.ones(sim.num_envs, dtype=torch.bool, device=sim.device))
+
+    @property
+    def varied(self) -> list[str]:
+        """All fields that it has written so far, with the constants that followed."""
+        return list(dict.fromkeys([*self._fields, *sorted(self._derived)]))
 
     def set_values(self, name: str, values: Tensor) -> None:
         """For each env, with the constants that follow."""
@@ -96,8 +101,8 @@ class Randomizer:
         except RuntimeError:
             raise ConfigError(f"{name} needs the shape {tuple(shape)}, not {tuple(values.shape)}.") from None
         require_possible(name, rows.cpu().numpy(), model)
-        self.fields = list(dict.fromkeys([*self.fields, name]))
-        inputs = [x for x in self.fields if x in mujoco.MjModel._setconst_inputs] if is_input else []
+        self._fields = list(dict.fromkeys([*self._fields, name]))
+        inputs = [x for x in self._fields if x in mujoco.MjModel._setconst_inputs] if is_input else []
         new = {x: backend.param(x).flatten(1).clone() for x in inputs} | {name: rows}
         new |= self._constants(new, probes=shape[0]) if is_input else {}
         self._write(new, torch.ones(shape[0], dtype=torch.bool, device=self._device))
