@@ -1,10 +1,12 @@
 """Points at the user's own line in a traceback."""
 
+import os
 import sysconfig
 import traceback
 from pathlib import Path
 
-_NOT_THE_USERS = (*(sysconfig.get_path(x) for x in ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), Path(__file__).parents[1])
+_NOT_THE_USERS = tuple(f"{folder}{os.sep}" for folder in _LIBRARIES)
 
 
 def users_line(error: BaseException) -> str:
