@@ -5,6 +5,7 @@ from typing import Any
 
 import mujoco
 import numpy as np
+from mujoco.batch import MODEL_FIELDS
 
 from unilab.errors import ConfigError, suggest
 
@@ -29,6 +30,11 @@ def model_field(model: mujoco.MjModel, name: str) -> Any:
     return reduce(getattr, name.split("."), model)
 
 
+def require_model_field(name: str) -> None:
+    if name not in MODEL_FIELDS:
+        raise ConfigError(f"The model has no field {name!r}. {suggest(name, MODEL_FIELDS)}")
+
+
 def object_id(model: mujoco.MjModel, kind: str, name: str) -> int:
     """Of a "joint", "body", "site", "actuator", "sensor" or "camera"."""
     index = mujoco.mj_name2id(model, mujoco.mju_str2Type(kind), name)
@@ -46,6 +52,16 @@ def colliders(model: mujoco.MjModel) -> np.ndarray:
     return collides
 
 
+def fixed_bodies(model: mujoco.MjModel) -> np.ndarray:
+    """A mask of the bodies that neither a joint nor a mocap body moves."""
+    return np.asarray((model.body_weldid == 0) & (model.body_mocapid[model.body_rootid] < 0))
+
+
+def control_range(model: mujoco.MjModel) -> np.ndarray:
+    """(2, nu): each control's least and most, or -1 and 1 if it has no range."""
+    return np.where(model.actuator_ctrllimited[:, None], model.actuator_ctrlrange, [-1, 1]).T
+
+
 def geom_colours(model: mujoco.MjModel) -> np.ndarray:
     """(ngeom, 4), from each geom's material if it has one. Rays pass through a geom that has no opacity."""
     rgba = np.array(model.geom_rgba)
@@ -61,10 +77,14 @@ def can_collide(model: mujoco.MjModel) -> np.ndarray:
     return pairs
 
 
+def refreshed_sensors(model: mujoco.MjModel) -> np.ndarray:
+    """A mask of the position and velocity sensors. The others read forces."""
+    return np.asarray(model.sensor_needstage <= int(mujoco.mjtStage.mjSTAGE_VEL))
+
+
 def needs_full_refresh(model: mujoco.MjModel) -> bool:
     """Whether a position or velocity sensor needs collisions or transmissions, which triples a refresh's cost."""
-    refreshed = model.sensor_needstage <= int(mujoco.mjtStage.mjSTAGE_VEL)
-    return not np.isin(model.sensor_type[refreshed], _KINEMATIC_SENSORS).all()
+    return not np.isin(model.sensor_type[refreshed_sensors(model)], _KINEMATIC_SENSORS).all()
 
 
 def contact_force_columns(model: mujoco.MjModel) -> dict[int, tuple[int, int]]:

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
 import mujoco
 import numpy as np
 import torch
-from mujoco.batch import MODEL_FIELDS
 from torch import Tensor
 
 from unilab.backends.base import FIELDS, WRITABLE_FIELDS
 from unilab.common.memory import require_memory
-from unilab.common.mjmodel import object_id
+from unilab.common.mjmodel import control_range, object_id, require_model_field
 from unilab.env.agents import checked_columns
 from unilab.env.rays import BYTES_PER_RAY, ray_bundle
 from unilab.env.step.state_store import Lifetime
@@ -105,7 +104,7 @@ class Sim:
         self.episode_step = context.view("episode_step", lambda: context.episode_step)
         self.total_steps = context.view("total_steps", lambda: context.total_steps)
         self.difficulty = context.view("difficulty", lambda: context.difficulty)
-        low, high = np.where(self.model.actuator_ctrllimited[:, None], self.model.actuator_ctrlrange, [-1, 1]).T
+        low, high = control_range(self.model)
         self._ctrl_middle, self._ctrl_reach = self.tensor((high + low) / 2), self.tensor((high - low) / 2)
 
     def __getattr__(self, name: str) -> Tensor:
@@ -219,8 +218,7 @@ class Sim:
 
     def param(self, name: str) -> Tensor:
         """Each env's value of an `MjModel` field, such as "body_mass" or "opt.gravity"."""
-        if name not in MODEL_FIELDS:
-            raise ConfigError(f"The model has no field {name!r}. {suggest(name, MODEL_FIELDS)}")
+        require_model_field(name)
         return self._context.view(f"param({name!r})", lambda: self._backend.param(name))
 
     def write(self, name: str, values: Tensor | float, mask: Tensor, joint: str | None = None) -> None:

@@ -13,7 +13,7 @@ from mujoco_warp._src import collision_convex, collision_driver, solver
 
 from unilab.backends.mjwarp.heightfield_contacts import MAX_CONTACTS
 from unilab.backends.mjwarp.heightfields import scratch_bytes, take_over_heightfields
-from unilab.common.mjmodel import BLOW_UPS, can_collide
+from unilab.common.mjmodel import BLOW_UPS, can_collide, control_range
 from unilab.errors import ConfigError
 
 _GEOM = mujoco.mjtGeom
@@ -90,7 +90,7 @@ def _rows_in_use(model: mujoco.MjModel) -> float:
     A trial that diverges is left out: on its way, it drives bodies through each other as no episode does.
     """
     data, rng, peaks = mujoco.MjData(model), np.random.default_rng(0), []
-    low, high = np.where(model.actuator_ctrllimited[:, None], model.actuator_ctrlrange, [-1, 1]).T
+    low, high = control_range(model)
     for trial in range(8):
         mujoco.mj_resetDataKeyframe(model, data, trial % (model.nkey + 1) - 1)
         peak = 0

@@ -16,12 +16,12 @@ from unilab.backends.base import FORCE_FIELDS, MAX_STATE, STATE_FIELDS, Backend,
 from unilab.backends.mujoco.cameras import HostCameras
 from unilab.backends.mujoco.float32_copies import Float32Copy, PendingWrites
 from unilab.backends.mujoco.rays import HostRays
-from unilab.backends.mujoco.refresh import Refresher, model_for_stepping, refreshed_sensors
+from unilab.backends.mujoco.refresh import Refresher, model_for_stepping
 from unilab.backends.mujoco.sensor_start import SensorStart
 from unilab.backends.mujoco.touches import TouchTracker
 from unilab.common.cores import usable_cores
 from unilab.common.memory import require_memory
-from unilab.common.mjmodel import BLOW_UPS
+from unilab.common.mjmodel import BLOW_UPS, refreshed_sensors
 from unilab.errors import CapacityError, UnilabError
 
 _NONE = int(mujoco.mjtStage.mjSTAGE_NONE)

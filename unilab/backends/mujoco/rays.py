@@ -8,6 +8,7 @@ import torch
 from mujoco.batch import Batch
 
 from unilab.backends.base import Backend, RayBundle
+from unilab.common.mjmodel import fixed_bodies
 
 _PLACING = {"geom_pos", "geom_quat", "body_pos", "body_quat"}
 _SIZING = ("geom_size", "geom_rbound")
@@ -32,7 +33,7 @@ class HostRays:
         )
         scene.geom_sameframe[:] = mujoco.mjtSameFrame.mjSAMEFRAME_NONE
         self._batch = Batch(scene, source.num_envs, threads)
-        self._moves = (model.body_weldid[bodies] > 0) | (model.body_mocapid[model.body_rootid[bodies]] >= 0)
+        self._moves = ~fixed_bodies(model)[bodies]
         self.distances = torch.full((source.num_envs, len(bundle.origins)), -1.0)
         self.follow(source, params)
 

@@ -11,7 +11,7 @@ import numpy as np
 from mujoco.batch import Batch
 
 from unilab.backends.base import DYNAMIC_FIELDS
-from unilab.common.mjmodel import colliders, needs_full_refresh
+from unilab.common.mjmodel import colliders, needs_full_refresh, refreshed_sensors
 
 _VEL = int(mujoco.mjtStage.mjSTAGE_VEL)
 _NOT_KINEMATICS = sum(
@@ -21,11 +21,6 @@ _NOT_KINEMATICS = sum(
 _DYNAMICS_ONLY = ("actuator_", "dof_", "pair_", "bvh_", "geom_friction", "body_invweight0")
 _SENSORS_OF_ANY_GEOM = [int(mujoco.mjtSensor.mjSENS_RANGEFINDER), int(mujoco.mjtSensor.mjSENS_TACTILE)]
 _WRAPS_AROUND_A_GEOM = [int(mujoco.mjtWrap.mjWRAP_SPHERE), int(mujoco.mjtWrap.mjWRAP_CYLINDER)]
-
-
-def refreshed_sensors(model: mujoco.MjModel) -> np.ndarray:
-    """A mask of the position and velocity sensors. The others read forces."""
-    return np.asarray(model.sensor_needstage <= _VEL)
 
 
 def model_for_stepping(model: mujoco.MjModel) -> mujoco.MjModel:

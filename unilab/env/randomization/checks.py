@@ -9,7 +9,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from unilab.common.mjmodel import can_collide, colliders, geom_label
+from unilab.common.mjmodel import can_collide, colliders, fixed_bodies, geom_label
 from unilab.config.env import Randomize
 from unilab.errors import ConfigError
 
@@ -85,7 +85,7 @@ def check_values(
         raise ConfigError("Cannot randomize opt.wind in a vacuum. Give the model's <option> a density or a viscosity.")
     if field in ("geom_pos", "geom_quat", "body_pos", "body_quat"):
         bodies = model.geom_bodyid[rows] if field.startswith("geom") else rows
-        if ((model.body_weldid[bodies] == 0) & (model.body_mocapid[model.body_rootid[bodies]] < 0)).any():
+        if fixed_bodies(model)[bodies].any():
             raise ConfigError(f"Cannot randomize {field} of what is fixed to the world. Use a mocap body, or names=.")
     if field.endswith(("range", "lengthspring")) and (drawn.any(axis=1) & (high[:, 0] > low[:, 1])).any():
         _refuse(

@@ -2,10 +2,9 @@
 
 import mujoco
 import numpy as np
-from mujoco.batch import MODEL_FIELDS
 
-from unilab.common.mjmodel import model_field
-from unilab.errors import ConfigError, suggest
+from unilab.common.mjmodel import model_field, require_model_field
+from unilab.errors import ConfigError
 
 SHORTCUT_FIELDS = ("body_ipos", "body_iquat", "body_pos", "body_quat", "jnt_pos", "jnt_axis")
 """MuJoCo's shortcut for a simple body rests on these."""
@@ -13,8 +12,7 @@ _NEVER_NEGATIVE = ("mass", "inertia", "damping", "armature", "friction", "fricti
 
 
 def require_settable(name: str, model: mujoco.MjModel) -> None:
-    if name not in MODEL_FIELDS:
-        raise ConfigError(f"The model has no field {name!r}. {suggest(name, MODEL_FIELDS)}")
+    require_model_field(name)
     if np.asarray(model_field(model, name)).dtype.kind != "f" or name == "opt.timestep":
         raise ConfigError(f"Cannot set {name}: it is part of the model's structure. Choose a physical value.")
 
