@@ -38,19 +38,14 @@ class _Call:
 class Graphs:
     """The recorded segments, by name. One that has no recording runs eagerly."""
 
-    def __init__(
-        self, device: torch.device, required: bool, compiled: bool = False, advice: str = "", task: Watch | None = None
-    ) -> None:
+    def __init__(self, device: torch.device, required: bool, compiled: bool, advice: str, task: Watch) -> None:
         """With `required`, what cannot be replayed is an error. `advice` is for a replay that gives other results."""
         self._device, self._required, self._compiled, self._advice = device, required or compiled, compiled, advice
         self.replays: dict[str, Segment] = {}
         self._task = task
 
-    def run(self, segment: Segment) -> None:
-        self.replays.get(segment.__name__, segment)()
-
     def drop_if_changed(self) -> None:
-        if self.replays and self._task and (changed := self._task.changed()):
+        if self.replays and (changed := self._task.changed()):
             self.replays.clear()
             self._give_up("the step", f"task.{changed} was changed; keep it in a sim.buffer and use copy_() or fill_()")
 
@@ -59,7 +54,7 @@ class Graphs:
         rehearse: Callable[[Runner], None],
         save: Callable[[], State],
         load: Callable[[State], None],
-        eager: Mapping[str, str] | None = None,
+        eager: Mapping[str, str],
     ) -> None:
         """Capture each segment that `rehearse` runs, and keep the graphs that reproduce every one of those runs.
 
@@ -74,10 +69,9 @@ class Graphs:
             segment()
             calls.append(_Call(segment, before, save()))
 
-        if self._task:
-            self._task.note()
+        self._task.note()
         rehearse(trace)
-        if self._task and (changed := self._task.changed()):
+        if changed := self._task.changed():
             # Any segment might read the attribute, and a few steps cannot show that none does.
             self._give_up("the step", f"the task changes self.{changed}; keep it in a sim.buffer and use copy_()")
             return
@@ -85,11 +79,11 @@ class Graphs:
         for name, call in {call.segment.__name__: call for call in calls}.items():
             load(call.before)
             try:
-                if eager and name in eager:
+                if name in eager:
                     raise RuntimeError(eager[name])
                 self.replays[name] = record(call.segment, self._device, self._compiled)
             except RuntimeError as error:
-                is_checked = self._task and isinstance(error, BrokenRuleError)
+                is_checked = isinstance(error, BrokenRuleError)
                 hint = "; `unilab check` gives the line and the fix" if is_checked else users_line(error)
                 self._give_up(f"the {name!r} segment", f"{error}{hint}")
         # An eager segment can feed a later graph new addresses, so start again after each one that is dropped.
@@ -104,7 +98,7 @@ class Graphs:
         tolerance = 1e-3 if self._compiled else 1e-5  # the compiler has its own exp, erfinv and order of sums
         for call in calls:
             load(call.before)
-            self.run(call.segment)
+            self.replays.get(call.segment.__name__, call.segment)()
             if call.segment.__name__ in self.replays and (key := other_value(save(), call.after, tolerance)):
                 return call.segment.__name__, key
         return None
