@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch._C import DisableTorchFunction, _SchemaInfo
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "DisableTorchFunction",
     "OpOverload",
     "TorchDispatchMode",
+    "is_in_torch_dispatch_mode",
     "tree_flatten_with_path",
     "tree_leaves",
     "tree_map",

@@ -24,6 +24,8 @@ from unilab.config.validation import (
 )
 from unilab.errors import ConfigError
 
+BEFORE_POST_INIT = "_before_post_init"  # an attribute of the object, so that a copy has it too
+
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field,))
 @dataclasses.dataclass(init=False, kw_only=True)
@@ -98,12 +100,12 @@ def _noting_post_init(item: Configurable, given: Settings) -> Iterator[None]:
     yield
     after = {name: python_state(getattr(item, name)) for name in before}
     if changes := {name: (x, after[name]) for name, x in before.items() if python_state(x) != after[name]}:
-        vars(item)["_before_post_init"] = changes
+        vars(item)[BEFORE_POST_INIT] = changes
 
 
 def _as_given(item: Configurable) -> Settings:
     values = {name: getattr(item, name) for name in setting_names(type(item)) if hasattr(item, name)}
-    changes = vars(item).get("_before_post_init", {})
+    changes = vars(item).get(BEFORE_POST_INIT, {})
     return values | {name: x for name, (x, after) in changes.items() if python_state(values[name]) == after}
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeGuard
 
 from pydantic import AfterValidator, Field
 
@@ -82,6 +82,11 @@ def shipped_learners() -> dict[str, str]:
     return {name: presets.layers("algo", name)[-1]["learner_class"] for name in presets.names("algo")}
 
 
+def is_a_preset_name(algo: object) -> TypeGuard[str]:
+    """Rather than a class, an object, or the name of either."""
+    return isinstance(algo, str) and ":" not in algo and not algo.endswith(".py")
+
+
 def shipped_lineage(cls: type) -> list[str]:
     """The names of the shipped learners that it is or builds on, the most general first."""
     names = {path: name for name, path in shipped_learners().items()}
@@ -89,7 +94,7 @@ def shipped_lineage(cls: type) -> list[str]:
 
 
 def find_learner(given: object, code: bytes | None = None) -> Source:
-    if isinstance(given, str) and ":" not in given and not given.endswith(".py"):
+    if is_a_preset_name(given):
         if given not in (shipped := shipped_learners()):
             raise ConfigError(f"Unknown algo.name {given!r}. {suggest(given, shipped)} Your own is algo=file.py:Class.")
         return find_learner(shipped[given])._replace(name=given)

@@ -22,6 +22,7 @@ from unilab.config.learner_settings import (
     create_learner,
     find_extension,
     find_learner,
+    is_a_preset_name,
     shipped_learners,
     shipped_lineage,
     with_objects_settings,
@@ -108,7 +109,7 @@ def resolve_training(
 
     def settings_for(gpu_factor: float | None) -> TrainCfg:
         algo = combined({"algo": choices["algo"]}, *_with_tuned(files, gpu_factor, presets), given)["algo"]["name"]
-        is_file = isinstance(algo, str) and ":" not in algo and not algo.endswith(".py")
+        is_file = is_a_preset_name(algo)
         algo_files = presets.layers("algo", algo) if is_file else [{"name": algo}]
         algo_files = [{"algo": {key: x for key, x in file.items() if key != "learner_class"}} for file in algo_files]
         name = combined(*algo_files)["algo"].get("name", "")  # a file of the user's may build on another

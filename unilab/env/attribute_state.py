@@ -16,6 +16,7 @@ from torch import Tensor
 
 from unilab.common.python_state import Slot
 from unilab.common.secrets import secret_in
+from unilab.config.configurable import BEFORE_POST_INIT
 from unilab.config.task_settings import RECORD
 from unilab.env.learned_state import KINDS, LearnedState
 from unilab.env.step.context import StepContext
@@ -34,7 +35,7 @@ class AttributeState:
     def __init__(self, owner: Any, context: StepContext, others: Collection[object] = ()) -> None:
         """The `others` hold their own state."""
         self._context, self._name = context, "The task" if owner is context.task else type(owner).__name__
-        settings = {RECORD, "_before_post_init", *(field.name for field in dataclasses.fields(owner))}
+        settings = {RECORD, BEFORE_POST_INIT, *(field.name for field in dataclasses.fields(owner))}
         self._known, skipped = attributes(owner, others), set(map(id, others))
         own = {name: slot for name, slot in self._known.items() if id(slot.value) not in skipped}
         self.learned = LearnedState(own)

@@ -19,7 +19,7 @@ def frame_in_body(model: mujoco.MjModel, name: str) -> tuple[int, np.ndarray, np
     if (body := mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_BODY, name)) >= 0:
         return body, np.zeros(3), np.eye(4)[0]
     names = [*(model.site(x).name for x in range(model.nsite)), *(model.body(x).name for x in range(model.nbody))]
-    raise ConfigError(f"The model has no site or body {name!r}. {suggest(name, filter(None, names))}")
+    raise ConfigError(f"The model has no site or body {name!r}. {suggest(name, names)}")
 
 
 def ray_bundle(

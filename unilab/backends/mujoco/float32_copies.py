@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from unilab.backends.base import masked_copy_
+from unilab.common.torch_internals import is_in_torch_dispatch_mode
 
 
 class Float32Copy(NamedTuple):

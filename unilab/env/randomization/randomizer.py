@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import mujoco
 import numpy as np
@@ -13,15 +13,12 @@ from torch import Tensor
 from unilab.common.mjmodel import model_field
 from unilab.config.env import EnvCfg, Randomize
 from unilab.env.randomization.given_values import SHORTCUT_FIELDS, require_possible, require_settable
-from unilab.env.randomization.terms import Term, resolve
+from unilab.env.randomization.terms import Term, Uniform, Values, resolve
 from unilab.env.sim import Sim
 from unilab.env.step.context import StepContext
 from unilab.env.step.random_numbers import rank_seed
 from unilab.env.step.state_store import Lifetime
 from unilab.errors import ConfigError
-
-Values = dict[str, Tensor]  # field: (batch, size), flattened
-Uniform = Callable[[float, float, tuple[int, int]], Tensor]
 
 _POOL_SIZE = 2048  # variants in all; each costs one mj_setConst at start-up
 _MIN_VARIANTS = 4  # per env, when start-up values make each env's pool its own

@@ -17,6 +17,9 @@ from unilab.env.randomization.checks import check_values, require_effect, requir
 from unilab.env.sim import Sim
 from unilab.errors import ConfigError, suggest
 
+Values = dict[str, Tensor]  # field: (batch, size), flattened
+Uniform = Callable[[float, float, tuple[int, int]], Tensor]
+
 _KINDS = {kind: kind for kind in ("body", "geom", "site", "actuator", "tendon", "pair", "light")} | {
     "jnt": "joint",
     "dof": "joint",
@@ -51,7 +54,7 @@ class Term:
     def feeds_constants(self) -> bool:
         return self.setting.field in mujoco.MjModel._setconst_inputs
 
-    def apply(self, values: dict[str, Tensor], uniform: Callable[[float, float, tuple[int, int]], Tensor]) -> None:
+    def apply(self, values: Values, uniform: Uniform) -> None:
         rows = values[self.setting.field]
         (low, high), shape = self.setting.range, (len(rows), 1 if self.setting.shared else len(self.indices))
         drawn = uniform(math.log(low), math.log(high), shape).exp() if self.setting.log else uniform(low, high, shape)
