@@ -6,6 +6,7 @@ import torch
 import unilab
 from support import ROOT, assert_same_training, checkpoint, tiny_run
 from unilab import Mirror, Symmetry
+from unilab.learning.algos.ppo import Ppo
 from unilab.tasks.cartpole import Cartpole
 
 
@@ -63,6 +64,18 @@ def test_a_resume_and_a_fine_tuning_keep_it():
     unilab.train(resume=part.dir, iterations=4)
     assert_same_training(checkpoint(part.dir, 4), checkpoint(whole.dir, 4))
     assert asymmetry(tiny_run(Mirrored, init_from=whole.dir, iterations=2, run_dir="tuned")) < 1e-5
+
+
+class WithOffset(Ppo):
+    def make_value(self):
+        value = super().make_value()
+        value.offset = torch.nn.Parameter(torch.zeros(()))
+        return value
+
+
+def test_a_resume_keeps_it_for_a_network_that_has_a_further_parameter():
+    part = tiny_run(Mirrored, algo={"name": WithOffset})
+    assert asymmetry(unilab.train(resume=part.dir, iterations=3)) < 1e-5
 
 
 def test_a_released_run_resumes_without_it():

@@ -60,7 +60,7 @@ class Symmetric(unilab.Extension):
 
     def _tie(self, ties: Mapping[Tensor, "Ties"]) -> None:
         """Tying weights that were trained untied would change the policy."""
-        trained = {x for network in self.learner.trained_before for x in network.parameters()}
+        trained = {x for network in self.learner.trained_before for x in network.parameters() if x in ties}
         if not all(torch.allclose(ties[x].mirrored(x.flatten()), x.flatten(), atol=1e-3) for x in trained):
             raise UnusableError("new weights, and these were trained without it")
         for weight in ties.keys() - trained:
