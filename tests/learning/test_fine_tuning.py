@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from users_learners import Replaying
 
 import unilab
 from support import BOX, ROOT, assert_same_training, checkpoint, random_actions, tiny_run
@@ -115,3 +116,18 @@ def test_a_critic_of_other_sizes_starts_afresh(caplog):
     assert "critic: starts afresh" in caplog.text
     with pytest.raises(unilab.ConfigError, match="Give only one"):
         unilab.train(resume=old, init_from=old)
+
+
+class Sized(Replaying):
+    rnn_size: int = 3
+
+
+class Declaring(Replaying):
+    width: int = 3
+    network_settings = ("width",)
+
+
+@pytest.mark.parametrize(("first", "second"), [(Sized, Sized), (Replaying, Declaring)])
+def test_an_own_learner_is_fine_tuned_whatever_settings_it_has(first, second):
+    old = tiny_run(algo={"name": first})
+    assert_acts_alike(old, tuned(old, algo=second))

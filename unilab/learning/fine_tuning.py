@@ -44,7 +44,7 @@ def inherited_settings(origin: Checkpoint, given: Settings) -> tuple[Settings, t
     roles = ("actor", "critic") if has_critic else ("actor",)
     keys = [x for x in old.network_settings or settings if x in settings and x in new.cls.__dataclass_fields__]
     keys = [x for x in keys if x != "extensions" and (has_critic or not x.startswith("critic"))]
-    keys = [x for x in keys if settings[x] not in (None, {}) and (x != "rnn_size" or settings["rnn"])]
+    keys = [x for x in keys if settings[x] not in (None, {}) and (x != "rnn_size" or settings.get("rnn", True))]
     shapes, agents = origin.layout["shapes"], list(origin.layout.get("agents", ()))
     seen = {group for role in roles for group in old.inputs(role, shapes, agents)}
     history = {group: frames for group, frames in origin.layout["history"].items() if frames > 1 and group in seen}
@@ -70,8 +70,8 @@ def take_weights(path: Path, roles: tuple[str, ...], driver: Driver) -> None:
     notes = []
     for role in roles:
         who = f"The {role} in {path}"
-        if (before := _kind(old, role)) != (now := _kind(new, role)):
-            key = next(key for key in before if before[key] != now.get(key))
+        before, now = _kind(old, role), _kind(new, role)
+        for key in (x for x in before if before[x] != now.get(x)):
             raise ConfigError(f"{who} has {key}={before[key]}, and not {now.get(key)}. Drop that setting.")
         groups = getattr(old, f"{role}_groups", None)
         if env.layout.agents and groups != getattr(new, f"{role}_groups", None):
