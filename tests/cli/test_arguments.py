@@ -2,6 +2,7 @@ import io
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 import yaml
@@ -9,7 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import unilab
 from support import ROOT, cli, cli_error, python, training_config
-from unilab.cli.main import main
+from unilab.cli.commands import ExportCfg
+from unilab.cli.main import main, parsers
 from unilab.cli.progress import progress_display
 
 
@@ -135,3 +137,8 @@ def test_a_terminal_gets_one_live_line(monkeypatch):
 def test_text_on_the_command_line_stays_text():
     for text in ("${x", "${oc.env:HOME}", "a\\b", "é (1)"):
         assert training_config(["task=support:Box", "backend=cpu", f"task.xml={text}"]).task.xml == text
+
+
+def test_the_help_of_export_names_each_format():
+    formats = get_args(ExportCfg.__annotations__["format"])
+    assert f"format={'|'.join(formats)}" in "".join(parsers()[1]["export"].format_help().split())

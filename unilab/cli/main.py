@@ -108,7 +108,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         subparser.add_argument("--pretend-gpu", action="store_true", help="take the CUDA path, slowly, on the CPU")
     keys = f"video=FILE.mp4, frames=, width=, height=, camera=; or host=, port=, browser=; {keys}"
     run_command("play", commands.play, "Watch a run's policy in the browser, or record a video of it.", keys)
-    keys = "format=policy|controller|unitree, out=FILE.onnx|DIR, task=, trust_code="
+    keys = "format=policy|controller|unitree|reference, out=FILE|DIR, task.KEY=, task=, trust_code="
     run_command("export", commands.export, "Write a run's policy, or its whole controller, as ONNX.", keys)
     keys = "backend=, env.KEY=, task.KEY=, task=, trust_code="
     summary = "Find where a policy breaks, under latency, a payload, weak motors and more."
