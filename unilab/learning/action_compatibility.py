@@ -5,13 +5,12 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
 from unilab.common.quiet import quiet_log
 from unilab.config.configurable import plain_settings
-from unilab.env.torch_env import TorchEnv, stepper_of
+from unilab.env.torch_env import TorchEnv
 from unilab.errors import ConfigError
-from unilab.learning.action_metadata import action_targets, actuator_targets
+from unilab.learning.action_metadata import action_targets, actuator_targets, controls_for
 from unilab.learning.policy import load_env
 from unilab.learning.runs.checkpoint import Checkpoint
 
@@ -48,12 +47,9 @@ def require_same_actions(checkpoint: Checkpoint, env: TorchEnv, are_copied: bool
         log.warning("The policy in %s acted every %g s, and now acts every %g s.", checkpoint.path, dt, env.dt)
 
 
-@torch.no_grad()
 def _rest(env: TorchEnv) -> list[float] | None:
     """What `act` gives for an action of zero, unless that depends on an env's state. The env stays as it was."""
-    state, zeros = env.state_dict(), torch.zeros(env.num_envs, env.num_actions, device=env.sim.device)
-    controls = stepper_of(env).context.call("act", env.task.act, zeros).flatten(1).double().cpu()
-    env.load_state_dict(state)
+    controls = controls_for(env, np.zeros(env.num_actions)).flatten(1)
     return controls[0].round(decimals=4).tolist() if controls.allclose(controls[:1]) else None
 
 

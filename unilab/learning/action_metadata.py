@@ -127,19 +127,17 @@ def _is_on_a_joint(actuator: Any) -> bool:
     return int(actuator.trntype[0]) in (int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT))
 
 
-def _control(env: TorchEnv, action: np.ndarray) -> np.ndarray:
-    """What `act` gives in env 0, leaving the env as it was."""
-    state, sim = env.state_dict(), env.sim
-    with torch.no_grad():
-        control = (
-            stepper_of(env)
-            .context.call("act", env.task.act, sim.tensor(action).repeat(env.num_envs, 1))[0]
-            .double()
-            .cpu()
-            .numpy()
-        )
+@torch.no_grad()
+def controls_for(env: TorchEnv, action: np.ndarray) -> torch.Tensor:
+    """What `act` gives in each env for this one action, on the host. The env stays as it was."""
+    state, actions = env.state_dict(), env.sim.tensor(action).repeat(env.num_envs, 1)
+    controls = stepper_of(env).context.call("act", env.task.act, actions).double().cpu()
     env.load_state_dict(state)
-    return np.asarray(control)
+    return controls
+
+
+def _control(env: TorchEnv, action: np.ndarray) -> np.ndarray:
+    return controls_for(env, action)[0].numpy()
 
 
 def _target_name(model: mujoco.MjModel, actuator: Any) -> str:
