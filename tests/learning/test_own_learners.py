@@ -253,6 +253,7 @@ def _untrained(self):
         ({"extensions": RND}, "is no list"),
         ({"extensions": [A2C]}, "subclass of unilab.Extension"),
         ({"extensions": ["unilab.learning.extensions:Symmetric"]}, "Symmetric needs a task"),
+        ({"name": "ppo_recurrent", "minibatches": 3}, "num_envs=4 is not a multiple of algo.minibatches=3"),
         ({"name": RND}, "subclass of unilab.Learner"),
         ({"name": type("Bare", (Replaying,), {"act": unilab.Learner.act})}, "Bare has no act"),
     ],

@@ -199,11 +199,7 @@ class Rollout:
         sizes = enumerate(network.memory_sizes.values())
         self._memory[network] = tuple(self.buffer(f"memory/{name}/{i}", size, torch.float32) for i, size in sizes)
         if is_trained:
-            if self._num_envs % self._minibatches:
-                raise ConfigError(
-                    f"A recurrent policy's training splits the envs evenly, and env.num_envs={self._num_envs} is not "
-                    f"a multiple of algo.minibatches={self._minibatches}. Change either."
-                )
+            require_even_split(self._num_envs, self._minibatches)
             self._first_memory[network] = tuple(map(torch.zeros_like, self._memory[network]))
             rows = torch.arange(len(self._order), device=self._device)
             self._order = rows.view(self.steps, self._minibatches, -1).transpose(0, 1).flatten()
@@ -242,6 +238,14 @@ class Rollout:
         firsts: Iterable[Tensor] = (x for memory in self._first_memory.values() for x in memory)
         others = {str(index): x for index, x in enumerate([self._step, self._minibatch, *firsts])}
         return with_prefixes(obs=self.obs, rollout=self._records, buffer=self._buffers, cursor=others)
+
+
+def require_even_split(num_envs: int, minibatches: int) -> None:
+    if num_envs % minibatches:
+        raise ConfigError(
+            f"A recurrent policy's training splits the envs evenly, and env.num_envs={num_envs} is not a multiple "
+            f"of algo.minibatches={minibatches}. Change either."
+        )
 
 
 def _named(records: Mapping[str, Tensor], name: str) -> Tensor:

@@ -15,6 +15,7 @@ from unilab.learning.networks.builtin import Shapes
 from unilab.learning.networks.models import GaussianPolicy, Network
 from unilab.learning.networks.settings import WithNetworks
 from unilab.learning.networks.team import Team, action_order, batchers_for
+from unilab.learning.rollout import require_even_split
 
 
 class GaussianLearner(WithNetworks):
@@ -40,11 +41,8 @@ class GaussianLearner(WithNetworks):
                 "An actor of your own keeps no memory from step to step, so it cannot be recurrent. Use algo=ppo, or "
                 "algo=distill without algo.rnn, and give it past frames with env.obs_history."
             )
-        if self.rnn and num_envs % self.minibatches:
-            raise ConfigError(
-                f"A recurrent policy's training splits the envs evenly, and env.num_envs={num_envs} is not a multiple "
-                f"of algo.minibatches={self.minibatches}. Change either."
-            )
+        if self.rnn:
+            require_even_split(num_envs, self.minibatches)
 
     def make_policy(self, layout: Layout) -> GaussianPolicy:
         if hasattr(self, "env"):  # it is for training, and not for a run that is being loaded
