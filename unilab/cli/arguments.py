@@ -6,7 +6,8 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
@@ -34,6 +35,15 @@ _PATHS = (
     "log",
 )
 _TAKEN_AS_TYPED = ("task", "backend", "algo", "wandb", "camera", "host", *_PATHS)
+
+
+@dataclass
+class RunCfg:
+    """The settings of each command that builds a run's env again."""
+
+    trust_code: bool = False
+    env: dict[str, Any] = field(default_factory=dict)
+    task: dict[str, Any] = field(default_factory=dict)
 
 
 def read_settings(words: Sequence[str]) -> tuple[str | None, Settings]:

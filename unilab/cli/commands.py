@@ -18,7 +18,7 @@ from pydantic import Field
 
 import unilab
 from unilab.backends.registry import backend_names
-from unilab.cli.arguments import command_settings, read_settings
+from unilab.cli.arguments import RunCfg, command_settings, read_settings
 from unilab.cli.progress import train_with_progress
 from unilab.cli.reports import table
 from unilab.cli.sweep import run_sweep
@@ -34,15 +34,12 @@ _Side = Annotated[int, Field(ge=16, le=4096, multiple_of=2)]
 
 
 @dataclass
-class EvalCfg:
+class EvalCfg(RunCfg):
     episodes: Count = 100
-    trust_code: bool = False
-    env: dict[str, Any] = field(default_factory=dict)
-    task: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
-class PlayCfg:
+class PlayCfg(RunCfg):
     video: str | None = None
     frames: Annotated[int, Field(ge=1, le=100_000)] | None = None
     width: _Side = 640
@@ -51,9 +48,6 @@ class PlayCfg:
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 8080
     browser: bool = True
-    trust_code: bool = False
-    env: dict[str, Any] = field(default_factory=dict)
-    task: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -3,11 +3,11 @@
 import argparse
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from unilab.cli.arguments import command_settings
+from unilab.cli.arguments import RunCfg, command_settings
 from unilab.cli.reports import table
 from unilab.common.files import output_path
 from unilab.common.quiet import quiet_log
@@ -18,12 +18,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class CompareCfg:
+class CompareCfg(RunCfg):
     episodes: Count = 100
     out: str = "compare.png"
-    trust_code: bool = False
-    env: dict[str, Any] = field(default_factory=dict)
-    task: dict[str, Any] = field(default_factory=dict)
 
 
 def compare(args: argparse.Namespace) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import rich.progress
 from rich.console import Console
 
 import unilab
-from unilab.cli.arguments import command_settings
+from unilab.cli.arguments import RunCfg, command_settings
 from unilab.cli.reports import table
 from unilab.common.files import in_run, output_path
 from unilab.config.env import Count
@@ -21,20 +21,14 @@ from unilab.errors import ConfigError
 
 
 @dataclass
-class _RunCfg:
+class RobustnessCfg(RunCfg):
     out: str | None = None
-    trust_code: bool = False
-    env: dict[str, Any] = field(default_factory=dict)
-    task: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass
-class RobustnessCfg(_RunCfg):
     episodes: Count = 20
 
 
 @dataclass
-class RecordCfg(_RunCfg):
+class RecordCfg(RunCfg):
+    out: str | None = None
     steps: Count | None = None
 
 
