@@ -25,6 +25,7 @@ from unilab.errors import ConfigError, UnilabError
 if TYPE_CHECKING:
     from unilab.learning.evaluate import Score
     from unilab.learning.plan import Plan
+    from unilab.learning.runs.checkpoint import Checkpoint
 
 
 @dataclasses.dataclass
@@ -65,24 +66,28 @@ def score_of(run: Path, plan: "Plan", stage_of: Path | None = None) -> "Score":
 def require_own_folder(plan: "Plan") -> None:
     """A sweep continues only with the runs that it started."""
     from unilab.learning.likeness import has_model_of
-    from unilab.learning.runs.checkpoint import checkpoints_in, open_checkpoint
 
-    folder = Path(plan.cfg.run_dir or "").expanduser()
-    if plan.cfg.resume or not (plan.cfg.run_dir and folder.is_dir() and checkpoints_in(folder)):
+    if plan.cfg.resume or not (saved := _latest_checkpoint(plan)):
         return
-    saved = open_checkpoint(folder)
     problem = "other settings or code" if saved.run.get("sweep_key") != _digest(plan) else None
     if not problem and not has_model_of(saved, plan.cfg):
         problem = "another model than its files give now"
     if problem:
         raise ConfigError(
-            f"{folder} holds a run with {problem}, and a run never overwrites. To resume that "
+            f"{saved.path.parent} holds a run with {problem}, and a run never overwrites. To resume that "
             "sweep, give its command and its files unchanged; for a new one, choose another run_dir."
         )
 
 
 def was_interrupted(result: dict[str, Any]) -> bool:
     return bool(result.get("stopped_by", "").startswith("SIG"))
+
+
+def _latest_checkpoint(plan: "Plan") -> "Checkpoint | None":
+    from unilab.learning.runs.checkpoint import checkpoints_in, open_checkpoint
+
+    folder = Path(plan.cfg.run_dir or "").expanduser()
+    return open_checkpoint(folder) if plan.cfg.run_dir and folder.is_dir() and checkpoints_in(folder) else None
 
 
 def _digest(plan: "Plan") -> str:
@@ -95,11 +100,10 @@ def _digest(plan: "Plan") -> str:
 
 def _train_or_resume(plan: "Plan", requests: list[str]) -> dict[str, Any]:
     from unilab.learning.plan import plan_training
-    from unilab.learning.runs.checkpoint import checkpoints_in, open_checkpoint
 
-    cfg, folder = plan.cfg, Path(plan.cfg.run_dir or "").expanduser()
-    saved = open_checkpoint(folder) if cfg.run_dir and folder.is_dir() and checkpoints_in(folder) else None
+    cfg, saved = plan.cfg, _latest_checkpoint(plan)
     if saved and saved.run.get("sweep_key") == plan.sweep_key:
+        folder = saved.path.parent
         seconds = saved.history[-1].get("seconds", 0.0) if saved.history else 0.0
         iterations = saved.config["iterations"] if cfg.iterations is None else cfg.iterations
         if saved.iteration == iterations or saved.run.get("stopped_by") == "max_seconds":
