@@ -28,9 +28,7 @@ _TOLERANCE = 0.05  # of a term's size, in the median env: a few may differ by wh
 
 def check(make_task: Callable[[], Task], cfg: EnvCfg, other_backends: list[str]) -> list[Finding]:
     """Only the lines that run in the first steps and resets are seen. `other_backends` are compared with cpu."""
-    watched = WatchedGpu()
-
-    cfg = dataclasses.replace(cfg, num_envs=_NUM_ENVS, backend="cpu", device=None, graphs="off", compile=False)
+    watched, cfg = WatchedGpu(), _on_the_cpu(cfg)
     task, as_on_a_gpu = make_task(), dataclasses.replace(cfg, backend="mujoco", device="cuda", on_divergence="raise")
     try:
         with watched:
@@ -46,8 +44,7 @@ def check(make_task: Callable[[], Task], cfg: EnvCfg, other_backends: list[str])
 
 def notes(make_task: Callable[[], Task], cfg: EnvCfg) -> list[str]:
     """What is no fault, but worth knowing."""
-    on_the_cpu = dataclasses.replace(cfg, num_envs=_NUM_ENVS, backend="cpu", device=None, graphs="off", compile=False)
-    env = TorchEnv(make_task(), on_the_cpu)
+    env = TorchEnv(make_task(), _on_the_cpu(cfg))
     return [*env.task.check_notes(env.sim), *start_state_notes(env), *warp_speed_notes(make_task(), cfg)]
 
 
@@ -60,6 +57,10 @@ def warp_speed_notes(task: Task, cfg: EnvCfg) -> list[str]:
         return speed_notes(build_scene(task, cfg).model, cfg.mjwarp_njmax, cfg.deterministic)
     except ConfigError:
         return []
+
+
+def _on_the_cpu(cfg: EnvCfg) -> EnvCfg:
+    return dataclasses.replace(cfg, num_envs=_NUM_ENVS, backend="cpu", device=None, graphs="off", compile=False)
 
 
 def _exercise(task: Task, cfg: EnvCfg, gpu: WatchedGpu) -> Layout:

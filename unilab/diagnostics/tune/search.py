@@ -13,7 +13,7 @@ from unilab.diagnostics.tune.candidates import Change, candidates
 from unilab.diagnostics.tune.model_costs import describe_costs
 from unilab.diagnostics.tune.trials import MAX_DRIFT, Baseline
 from unilab.env.scene import compile_model, silence_mujoco
-from unilab.errors import ConfigError
+from unilab.errors import ConfigError, one_line
 from unilab.robots.editing import move_beside
 from unilab.robots.loading import read_robot
 
@@ -85,7 +85,7 @@ class _Search:
         try:
             trial = self._judged(changes, self._changed(changes).compile())
         except ValueError as error:
-            trial = _Trial(changes, f"rejected: {' '.join(str(error).split())}")
+            trial = _Trial(changes, f"rejected: {one_line(error)}")
         self.trials.append(trial)
         return trial
 
