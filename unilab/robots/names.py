@@ -30,6 +30,11 @@ def select(patterns: Sequence[str], names: Iterable[str], asked_by: str, kind: s
     return list(dict.fromkeys(chosen))
 
 
+def any_of(names: Iterable[str]) -> str:
+    """A regular expression for just these."""
+    return "|".join(map(re.escape, names))
+
+
 def per_joint(setting: PerJoint | None, inferred: Mapping[str, float], asked_by: str) -> dict[str, float]:
     """The `inferred` value of each joint, unless the user's setting gives one."""
     values = {joint: float(value) for joint, value in inferred.items()}

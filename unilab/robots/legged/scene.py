@@ -23,6 +23,7 @@ from unilab.robots.legged.stance_check import SECONDS, ankle_trim, stance_proble
 from unilab.robots.loading import absolute, read_robot
 from unilab.robots.motors import LINEAR, SHORTEST_STEP, set_delays, shortest_delay, speed_lines
 from unilab.robots.names import PerJoint, per_joint
+from unilab.robots.solver import set_solver
 
 log = logging.getLogger(__name__)
 
@@ -253,7 +254,7 @@ class _Draft(RobotBuilder):
     def _set_time_step(self) -> mujoco.MjModel:
         spec, model, given, period = self.spec, self.model, self._given, physics.CONTROL_PERIOD
         is_stiff = bool(model.neq or model.jnt_stiffness.any())
-        changes = [] if given.keep_solver is True else physics.set_solver(spec, is_stiff, bool(given.keep_solver))
+        changes = [] if given.keep_solver is True else set_solver(spec, is_stiff, bool(given.keep_solver))
         on_flat_ground, sim_dt, decimation = physics.on_flat_ground(spec), given.sim_dt, given.decimation
         if sim_dt is None:
             shake = _SHAKE * np.array([self.found["action_scale"].get(x.target, 0) for x in spec.actuators])

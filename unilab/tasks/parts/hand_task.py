@@ -1,7 +1,6 @@
 """`HandTask`: the base of a task in which any hand holds a cube."""
 
 import logging
-import re
 from typing import Annotated, Any
 
 import mujoco
@@ -19,11 +18,11 @@ from unilab.robots.actuators import Damping, Stiffness
 from unilab.robots.armature import Inertia
 from unilab.robots.drives import drives, holding_controls
 from unilab.robots.ground import EVERYTHING
-from unilab.robots.legged.physics import set_solver
-from unilab.robots.legged.randomization import drive_randomization
 from unilab.robots.loading import absolute
 from unilab.robots.motors import shortest_delay
-from unilab.robots.names import PerJoint
+from unilab.robots.names import PerJoint, any_of
+from unilab.robots.randomization import drive_randomization
+from unilab.robots.solver import set_solver
 from unilab.robots.time_step import fewest_substeps
 
 log = logging.getLogger(__name__)
@@ -183,15 +182,13 @@ class HandTask(Task):
             for x in np.flatnonzero(colliders(model))
             if model.body_weldid[model.geom_bodyid[x]] in hand.tips
         ]
-        joints = "|".join(re.escape(model.joint(x).name) for x in hand.joints(model) if model.joint(x).damping[0])
+        joints = any_of(model.joint(x).name for x in hand.joints(model) if model.joint(x).damping[0])
         once: dict[str, Any] = {"when": "startup", "shared": True}
         entries = [
             Randomize(field="geom_size", names=CUBE, range=_SIZES, **once),
             Randomize(field="body_mass", names=CUBE, range=(0.6, 1.5), **once),
             Randomize(field="geom_friction", names=CUBE, op="set", range=_FRICTION),
-            Randomize(
-                field="geom_friction", names="|".join(map(re.escape, pads)), op="set", range=(0.5, 1.0), shared=True
-            ),
+            Randomize(field="geom_friction", names=any_of(pads), op="set", range=(0.5, 1.0), shared=True),
         ]
         damping = [Randomize(field="dof_damping", names=joints, range=(0.6, 1.5), **once)] * bool(joints)
         return [*entries, *damping, *drive_randomization(scene, self.motors)]
