@@ -18,6 +18,7 @@ from unilab.deploy.pictures import draw_fit
 from unilab.env.scene import silence_mujoco
 from unilab.errors import ConfigError
 from unilab.robots import actuators, anatomy, arms, editing, records
+from unilab.robots.drives import can_be_servo
 from unilab.robots.loading import read_robot
 from unilab.robots.motors import LINEAR, SHORTEST_STEP
 from unilab.robots.names import PerJoint, per_joint
@@ -72,7 +73,7 @@ def identify(
     groups = {
         x: ids for root in anatomy.driven_roots(stock) for x, ids in anatomy.actuators_by_joint(stock, root).items()
     }
-    groups = {x: ids for x, ids in groups.items() if all(actuators.can_be_servo(stock, one) for one in ids)}
+    groups = {x: ids for x, ids in groups.items() if all(can_be_servo(stock, one) for one in ids)}
     ranges = {stock.joint(x).name: tuple(stock.jnt_range[x]) if stock.jnt_limited[x] else (-1e6, 1e6) for x in groups}
     logs = read_logs(Path(log).expanduser(), ranges)
     joints = logs[0].joints

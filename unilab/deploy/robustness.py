@@ -173,7 +173,7 @@ class _Bench(Policy):
         """A floating base gets it along the ground. Any other robot's joints share it."""
         sim, model = self.env.sim, self.env.sim.model
         qvel = sim.qvel.clone()
-        for root in anatomy.driven_roots(model) or anatomy.actuated_roots(model):
+        for root in anatomy.robot_roots(model):
             dofs = sim.tensor((model.body_rootid[model.dof_bodyid] == root).nonzero()[0], torch.int64)
             dofs = dofs[:2] if model.jnt_type[model.dof_jntid[dofs[0]]] == mujoco.mjtJoint.mjJNT_FREE else dofs
             qvel[:, dofs] += speed * torch.nn.functional.normalize(self._drawn(qvel[:, dofs]))

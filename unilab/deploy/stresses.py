@@ -43,7 +43,7 @@ def changed_fields(model: mujoco.MjModel, stress: str, value: float) -> dict[str
 def _loaded(model: mujoco.MjModel, share: float) -> np.ndarray:
     """A fixed arm carries it at its tip, and any other robot on its heaviest body."""
     masses = model.body_mass.copy()
-    for root in anatomy.driven_roots(model) or anatomy.actuated_roots(model):
+    for root in anatomy.robot_roots(model):
         bodies = [int(x) for x in np.flatnonzero(model.body_rootid == root) if model.body_weldid[x]]
         if model.body_jntnum[root]:
             masses[max(bodies, key=masses.__getitem__)] += share * model.body_subtreemass[root]

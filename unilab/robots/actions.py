@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from unilab.errors import ConfigError
-from unilab.robots.actuators import can_be_servo
-from unilab.robots.drives import Kind, drives
+from unilab.robots.drives import Kind, can_be_servo, drives
 from unilab.robots.ik import InverseKinematics
 from unilab.robots.joints import Joints, parts_of
 from unilab.robots.names import PerJoint, per_joint

@@ -130,14 +130,3 @@ def warn_if_unlimited(model: mujoco.MjModel, actuators: Mapping[str, int], torqu
         more = f" and {len(free) - 1} more" if len(free) > 1 else ""
         message = f"The model gives no torque limit for {free[0]}{more}. For a real robot, set motors.max_torque."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def can_be_servo(model: mujoco.MjModel, actuator: int) -> bool:
-    """True of motors and of position and velocity servos; false of muscles, integrators and the like."""
-    dynamics = mujoco.mjtDyn
-    direct = dynamics(model.actuator_dyntype[actuator]) in (
-        dynamics.mjDYN_NONE,
-        dynamics.mjDYN_FILTER,
-        dynamics.mjDYN_FILTEREXACT,
-    )
-    return bool(direct and model.actuator_gaintype[actuator] == mujoco.mjtGain.mjGAIN_FIXED)

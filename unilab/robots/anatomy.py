@@ -7,7 +7,7 @@ import numpy as np
 
 from unilab.common.mjmodel import colliders
 from unilab.errors import ConfigError, suggest
-from unilab.robots.drives import drives
+from unilab.robots.drives import drives, is_switched_on
 
 _JOINT, _GEOM, _TRANSMISSION = mujoco.mjtJoint, mujoco.mjtGeom, mujoco.mjtTrn
 
@@ -22,9 +22,8 @@ def find_body(model: mujoco.MjModel, name: str, setting: str) -> int:
 def actuators_by_joint(model: mujoco.MjModel, base: int) -> dict[int, list[int]]:
     """Each hinge or slide joint of the robot that is driven directly, in actuator order, and its live actuators."""
     direct = np.isin(model.actuator_trntype, [int(_TRANSMISSION.mjTRN_JOINT), int(_TRANSMISSION.mjTRN_JOINTINPARENT)])
-    disabled = (model.opt.disableactuator >> model.actuator_group.clip(0, 31)) & 1
     driven: dict[int, list[int]] = {}
-    for actuator in np.flatnonzero(direct & (disabled == 0)):
+    for actuator in np.flatnonzero(direct & is_switched_on(model)):
         joint = int(model.actuator_trnid[actuator, 0])
         scalar = model.jnt_type[joint] in (int(_JOINT.mjJNT_HINGE), int(_JOINT.mjJNT_SLIDE))
         if scalar and model.body_rootid[model.jnt_bodyid[joint]] == base:
@@ -38,10 +37,15 @@ def driven_roots(model: mujoco.MjModel) -> list[int]:
     return sorted(roots)
 
 
-def actuated_roots(model: mujoco.MjModel) -> list[int]:
+def robot_roots(model: mujoco.MjModel) -> list[int]:
+    """Those, or if there are none, the ones that are moved in another way."""
+    return driven_roots(model) or _actuated_roots(model)
+
+
+def _actuated_roots(model: mujoco.MjModel) -> list[int]:
     """The world's children that any actuator moves: by a joint, a site, a tendon or adhesion."""
     bodies = []
-    for actuator in np.flatnonzero((model.opt.disableactuator >> model.actuator_group.clip(0, 31)) & 1 == 0):
+    for actuator in np.flatnonzero(is_switched_on(model)):
         kind, target = _TRANSMISSION(model.actuator_trntype[actuator]), model.actuator_trnid[actuator, 0]
         if kind == _TRANSMISSION.mjTRN_TENDON:
             owners = {

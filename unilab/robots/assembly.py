@@ -127,7 +127,7 @@ def add_robot(
 
 
 def _only_base(model: mujoco.MjModel, name: str) -> int:
-    bases = anatomy.driven_roots(model) or anatomy.actuated_roots(model)
+    bases = anatomy.robot_roots(model)
     if len(bases) != 1:
         found = f"has several robots, {[model.body(x).name for x in bases]}. Put them under one body, or in a file each"
         none = "has no actuator that is switched on. Give it a moving joint in a URDF, or in MJCF a <motor>"

@@ -10,7 +10,7 @@ from unilab.errors import ConfigError
 from unilab.robots import actuators, anatomy, editing, records, stance
 from unilab.robots.actuators import Control
 from unilab.robots.armature import Armatures
-from unilab.robots.drives import mimics
+from unilab.robots.drives import can_be_servo, follow_leaders, mimics
 from unilab.robots.legged.legs import upright_key
 from unilab.robots.motors import Motors, SpeedLine, set_limits, speed_lines
 from unilab.robots.names import PerJoint, per_joint
@@ -91,8 +91,7 @@ class RobotBuilder:
         positions = per_joint(pose, {model.joint(x).name: data.joint(x).qpos[0] for x in joints}, setting)
         for name, position in positions.items():
             data.joint(name).qpos = position
-        for joint, (leader, factor, offset) in mimics(model).items():
-            data.joint(joint).qpos = offset + factor * data.joint(leader).qpos
+        follow_leaders(model, data.qpos, mimics(model))
         stance.close_loops(model, data, self.base, setting)
         stance.warn_if_out_of_range(model, positions, setting)
         return positions
@@ -103,9 +102,7 @@ class RobotBuilder:
     def motors(self) -> dict[str, int]:
         """The joints that can be given any kind of control, each with its main actuator, in the order of those."""
         mains = {joint: actuators.main_actuator(self.model, ids) for joint, ids in self.actuators_by_joint().items()}
-        return {
-            x: mains[x] for x in sorted(mains, key=mains.__getitem__) if actuators.can_be_servo(self.model, mains[x])
-        }
+        return {x: mains[x] for x in sorted(mains, key=mains.__getitem__) if can_be_servo(self.model, mains[x])}
 
     def drive(
         self,

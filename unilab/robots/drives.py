@@ -39,13 +39,30 @@ def mimics(model: mujoco.MjModel) -> dict[int, tuple[int, float, float]]:
     return ties
 
 
+def follow_leaders(model: mujoco.MjModel, qpos: np.ndarray, ties: dict[int, tuple[int, float, float]]) -> None:
+    """Put each joint that `mimics` has found where its leader takes it."""
+    for joint, (leader, factor, offset) in ties.items():
+        qpos[model.jnt_qposadr[joint]] = offset + factor * qpos[model.jnt_qposadr[leader]]
+
+
+def is_switched_on(model: mujoco.MjModel) -> np.ndarray:
+    """A mask of the actuators whose groups are not disabled."""
+    return np.asarray((model.opt.disableactuator >> model.actuator_group.clip(0, 31)) & 1 == 0)
+
+
+def can_be_servo(model: mujoco.MjModel, actuator: int) -> bool:
+    """True of motors and of position and velocity servos; false of muscles, integrators and the like."""
+    passes_on = (_DYNAMICS.mjDYN_NONE, _DYNAMICS.mjDYN_FILTER, _DYNAMICS.mjDYN_FILTEREXACT)
+    is_direct = _DYNAMICS(model.actuator_dyntype[actuator]) in passes_on
+    return is_direct and _GAIN(model.actuator_gaintype[actuator]) == _GAIN.mjGAIN_FIXED
+
+
 def drives(model: mujoco.MjModel) -> dict[int, Drive]:
     """By joint, in actuator order. A gripper's fixed tendon counts, if all of its joints follow one."""
     found: dict[int, Drive] = {}
     ties = mimics(model)
-    for actuator in range(model.nactuator):
-        is_off = (model.opt.disableactuator >> int(model.actuator_group[actuator].clip(0, 31))) & 1
-        if not is_off and (length := _length(model, actuator, ties)):
+    for actuator in np.flatnonzero(is_switched_on(model)).tolist():
+        if length := _length(model, actuator, ties):
             joint, drive = length[0], _drive(model, actuator, *length[1:])
             if joint not in found or (drive.kind == "position" != found[joint].kind):
                 found[joint] = drive
@@ -81,9 +98,8 @@ def _drive(model: mujoco.MjModel, actuator: int, gear: float, rest: float) -> Dr
         }.items():
             if inputs & int(flag):
                 return drive
-    passes_on = (_DYNAMICS.mjDYN_NONE, _DYNAMICS.mjDYN_FILTER, _DYNAMICS.mjDYN_FILTEREXACT)
     gain = float(model.actuator_gainprm[actuator, 0])
-    if gain_type != _GAIN.mjGAIN_FIXED or _DYNAMICS(model.actuator_dyntype[actuator]) not in passes_on or not gain:
+    if not can_be_servo(model, actuator) or not gain:
         return Drive(actuator, gear)
     is_affine = model.actuator_biastype[actuator] == mujoco.mjtBias.mjBIAS_AFFINE
     constant, stiffness, damping = (model.actuator_biasprm[actuator, :3] * is_affine / -gain).tolist()

@@ -7,7 +7,7 @@ import numpy as np
 
 from unilab.errors import ConfigError
 from unilab.robots import anatomy
-from unilab.robots.drives import mimics
+from unilab.robots.drives import follow_leaders, mimics
 
 _SNAP = np.cos(0.6)  # a normal this near to an axis of the palm's own frame is taken to be that
 
@@ -50,8 +50,7 @@ def curl(model: mujoco.MjModel, data: mujoco.MjData, hand: Hand, share: float) -
     for joint in (x for x in hand.joints(model) if model.jnt_limited[x]):
         straight = np.clip(0, *model.jnt_range[joint])
         data.joint(joint).qpos = straight + share * (model.jnt_range[joint].mean() - straight)
-    for joint, (leader, factor, offset) in mimics(model).items():
-        data.joint(joint).qpos = offset + factor * data.joint(leader).qpos
+    follow_leaders(model, data.qpos, mimics(model))
     mujoco.mj_kinematics(model, data)
     mujoco.mj_comPos(model, data)
 

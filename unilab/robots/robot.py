@@ -161,8 +161,7 @@ def _find_base(model: mujoco.MjModel, prefix: str, base: str | None) -> int:
     added = records.read_names(model, "base")
     if base is not None or prefix in added:
         return object_id(model, "body", added[prefix] if base is None else _in_scene(model, prefix, base, "body"))
-    roots = anatomy.driven_roots(model) or anatomy.actuated_roots(model)
-    roots = [x for x in roots if model.body(x).name.startswith(prefix)]
+    roots = [x for x in anatomy.robot_roots(model) if model.body(x).name.startswith(prefix)]
     if added or len(roots) != 1:
         way_out = f"add_robot() was given {list(added)}." if added else "Name its root body with base=."
         raise ConfigError(f"Cannot tell which robot has the prefix {prefix!r}. {way_out}")

@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError
-from unilab.robots.drives import mimics
+from unilab.robots.drives import follow_leaders, mimics
 from unilab.robots.records import default_qpos
 
 _TRIES = 20_000
@@ -23,8 +23,7 @@ def reachable_points(model: mujoco.MjModel, joints: Sequence[str], share: float,
     position = data.site(point).xpos if is_site else data.body(point).xpos
 
     def touching() -> set[tuple[int, ...]]:
-        for joint, (leader, factor, offset) in ties.items():
-            data.qpos[model.jnt_qposadr[joint]] = offset + factor * data.qpos[model.jnt_qposadr[leader]]
+        follow_leaders(model, data.qpos, ties)
         mujoco.mj_kinematics(model, data)
         mujoco.mj_collision(model, data)
         return set(map(tuple, model.geom_bodyid[data.contact.geom[data.contact.dist < 0]].tolist()))
