@@ -2,14 +2,12 @@
 
 from typing import TypedDict
 
-import mujoco
 import numpy as np
 import torch
 
 from unilab.env.torch_env import TorchEnv
-from unilab.robots.actuators import torque_limits
+from unilab.robots.actuators import speed_limit, torque_limits
 from unilab.robots.drives import drives
-from unilab.robots.motors import top_speed
 
 
 class Margin(TypedDict):
@@ -40,14 +38,13 @@ class Margins:
     def by_joint(self) -> dict[str, Margin]:
         model, margins = self._model, {}
         for joint, drive in self._drives.items():
-            dof, gains = model.jnt_dofadr[joint], model.actuator_gainprm[drive.actuator]
+            dof, speed = model.jnt_dofadr[joint], speed_limit(model, drive)
             limit = float(np.abs(torque_limits(model, joint, drive.actuator, drive.gear)).max())
-            is_dc = model.actuator_gaintype[drive.actuator] == mujoco.mjtGain.mjGAIN_DCMOTOR
             margins[model.joint(joint).name] = Margin(
                 peak_torque=float(self._peak_torque[:, dof].max()),
                 rms_torque=float((self._squares[:, dof].mean() / self._count).sqrt()),
                 torque_limit=limit if np.isfinite(limit) else None,
                 peak_speed=float(self._peak_speed[:, dof].max()),
-                speed_limit=(is_dc and top_speed(gains) / abs(drive.gear)) or None,
+                speed_limit=speed if np.isfinite(speed) else None,
             )
         return margins

@@ -8,7 +8,8 @@ import mujoco
 import numpy as np
 from pydantic import Field
 
-from unilab.robots.motors import Motors, stall_torque
+from unilab.robots.drives import Drive
+from unilab.robots.motors import Motors, stall_torque, top_speed
 from unilab.robots.names import per_joint
 
 Control = Literal["position", "velocity", "torque"]
@@ -54,6 +55,13 @@ def torque_limits(model: mujoco.MjModel, joint: int, actuator: int, gear: float)
         stall = abs(gear * stall_torque(gain)) or np.inf
         limits = limits.clip(-stall, stall)
     return limits.clip(*model.jnt_actfrcrange[joint]) if model.jnt_actfrclimited[joint] else limits
+
+
+def speed_limit(model: mujoco.MjModel, drive: Drive) -> float:
+    """At its joint; infinite for a motor that has no top speed."""
+    if model.actuator_gaintype[drive.actuator] != mujoco.mjtGain.mjGAIN_DCMOTOR:
+        return np.inf
+    return abs(top_speed(model.actuator_gainprm[drive.actuator]) / drive.gear) or np.inf
 
 
 def strength(model: mujoco.MjModel, actuator: int) -> float:

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import mujoco
 import numpy as np
 import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim, index_for
 from unilab.errors import TaskError
-from unilab.robots import actuators, motors
-from unilab.robots.drives import Drive, drives, mimics
+from unilab.robots import actuators
+from unilab.robots.drives import drives, mimics
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,9 @@ class Joints:
             if joint in driven:
                 row[:] = actuators.torque_limits(model, joint, driven[joint].actuator, driven[joint].gear)
         self.torque_limits = sim.tensor(limits.T)
-        self.speed_limits = sim.tensor([_top_speed(model, driven[x]) if x in driven else np.inf for x in ids])
+        self.speed_limits = sim.tensor(
+            [actuators.speed_limit(model, driven[x]) if x in driven else np.inf for x in ids]
+        )
 
         ties = {x: tie for x, tie in mimics(model).items() if tie[0] in ids and x not in ids}
         moved = [*ids, *ties]
@@ -91,12 +92,6 @@ class Joints:
                     following = values.index_select(1, self._leaders) * self._factors
                     values = torch.cat([values, following + self._offsets if field == "qpos" else following], dim=1)
                 sim.write(field, getattr(sim, field).index_copy(1, self._written[field], values), mask)
-
-
-def _top_speed(model: mujoco.MjModel, drive: Drive) -> float:
-    if model.actuator_gaintype[drive.actuator] != mujoco.mjtGain.mjGAIN_DCMOTOR:
-        return np.inf
-    return abs(motors.top_speed(model.actuator_gainprm[drive.actuator]) / drive.gear) or np.inf
 
 
 def parts_of(joints: Joints) -> tuple[Owner, list[int]]:

@@ -4,6 +4,7 @@ import mujoco
 import numpy as np
 
 from unilab.common.mjmodel import texts
+from unilab.robots.drives import holding_controls
 
 _POSE, _SPEED, _FITTED = "unilab_pose/", "unilab_speed_limit/", "unilab_fitted/"
 
@@ -33,6 +34,14 @@ def default_qpos(model: mujoco.MjModel) -> np.ndarray:
         if record.name.startswith(_POSE) and joint >= 0:
             qpos[model.jnt_qposadr[joint] :][: len(record.data)] = record.data
     return qpos
+
+
+def default_data(model: mujoco.MjModel) -> mujoco.MjData:
+    """In that state, with the controls that hold it. Nothing is computed from those yet."""
+    data = mujoco.MjData(model)
+    data.qpos[:] = default_qpos(model)
+    data.ctrl[:] = holding_controls(model, data.qpos)
+    return data
 
 
 def write_speed_limit(spec: mujoco.MjSpec, joint: str, speed: float) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from unilab.errors import ConfigError
 from unilab.robots.drives import follow_leaders, mimics
-from unilab.robots.records import default_qpos
+from unilab.robots.records import default_data
 
 _TRIES = 20_000
 
@@ -17,7 +17,7 @@ def reachable_points(model: mujoco.MjModel, joints: Sequence[str], share: float,
 
     A pose counts if no bodies touch in it, other than those that do in the default pose.
     """
-    data, ids, ties = mujoco.MjData(model), [model.joint(name).id for name in joints], mimics(model)
+    data, ids, ties = default_data(model), [model.joint(name).id for name in joints], mimics(model)
     low, high = np.where(model.jnt_limited[ids, None], model.jnt_range[ids], [-np.pi, np.pi]).T
     is_site = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SITE, point) >= 0
     position = data.site(point).xpos if is_site else data.body(point).xpos
@@ -28,7 +28,6 @@ def reachable_points(model: mujoco.MjModel, joints: Sequence[str], share: float,
         mujoco.mj_collision(model, data)
         return set(map(tuple, model.geom_bodyid[data.contact.geom[data.contact.dist < 0]].tolist()))
 
-    data.qpos[:] = default_qpos(model)
     always, found = touching(), []
     for draw in np.random.default_rng(0).uniform(-share / 2, share / 2, (_TRIES, len(ids))):
         data.qpos[model.jnt_qposadr[ids]] = (low + high) / 2 + draw * (high - low)

@@ -15,10 +15,9 @@ from unilab.env.scene import compile_model
 from unilab.robots import Actions, InverseKinematics, JointAction, Motors, Robot, add_robot
 from unilab.robots.actuators import Damping, Stiffness
 from unilab.robots.armature import Inertia
-from unilab.robots.drives import holding_controls
 from unilab.robots.loading import absolute
 from unilab.robots.motors import SHORTEST_STEP, shortest_delay
-from unilab.robots.records import default_qpos
+from unilab.robots.records import default_data
 from unilab.robots.time_step import fewest_substeps
 from unilab.robots.workspace import reachable_points
 from unilab.tasks.parts import Inferred, Marker, Positive
@@ -82,10 +81,7 @@ class Reach(Task):
 
         sim_dt, decimation = self.sim_dt, self.decimation
         if sim_dt is None:
-            start = mujoco.MjData(model)
-            start.qpos[:] = default_qpos(model)
-            start.ctrl[:] = holding_controls(model, start.qpos)
-            shake, longest = np.full(model.nu, 0.1), shortest_delay(self.motors)
+            start, shake, longest = default_data(model), np.full(model.nu, 0.1), shortest_delay(self.motors)
             decimation = decimation or fewest_substeps(model, start, shake, CONTROL_PERIOD, (10, 25, 50), longest)
             sim_dt = CONTROL_PERIOD / decimation
         self.fill_in(sim_dt=sim_dt, decimation=decimation or max(1, round(min(CONTROL_PERIOD / sim_dt, 1e9))))

@@ -11,6 +11,7 @@ from xml.parsers import expat
 import mujoco
 import numpy as np
 
+from unilab.common.mjmodel import texts
 from unilab.env.scene import stored_model
 from unilab.errors import ConfigError, one_line
 from unilab.robots.editing import compile_with_names
@@ -97,11 +98,11 @@ def _was_trained_on_mujocos_defaults(root: Element, complete: bool) -> bool:
     """Whether a stored run of this robot is being rebuilt, whose policy knows the masses and limits of those."""
     if (model := stored_model()) is None:
         return False
-    texts = [mujoco.mj_id2name(model, mujoco.mjtObj.mjOBJ_TEXT, index) for index in range(model.ntext)]
     kept = root.findall("joint") if complete else joints.moving_joints(root).values()
     names = [x.get("link", "") for joint in kept for x in joint.findall("child")]
     bodies = [model.body(body).name for body in range(model.nbody)]  # perhaps with a prefix
-    return not any(x.endswith(_MARK) for x in texts) and all(any(x.endswith(name) for x in bodies) for name in names)
+    is_marked = any(x.endswith(_MARK) for x in texts(model, ""))
+    return not is_marked and all(any(x.endswith(name) for x in bodies) for name in names)
 
 
 def _refuse_xacro(root: Element, path: Path) -> None:

@@ -16,7 +16,7 @@ from unilab.errors import ConfigError
 from unilab.robots import AddedRobot, Motors, add_robot, editing, hands, records
 from unilab.robots.actuators import Damping, Stiffness
 from unilab.robots.armature import Inertia
-from unilab.robots.drives import drives, holding_controls
+from unilab.robots.drives import drives
 from unilab.robots.ground import EVERYTHING
 from unilab.robots.loading import absolute
 from unilab.robots.motors import shortest_delay
@@ -76,7 +76,7 @@ class HandTask(Task):
 
         scene = mujoco.MjSpec()
         model, added = self._with_hand(scene, quat=mounting, pose=pose)
-        (data := mujoco.MjData(model)).qpos[:] = records.default_qpos(model)
+        data = records.default_data(model)
         mujoco.mj_forward(model, data)
         for index, pad in enumerate(tips := hands.tip_geoms(model, data, hand)):
             link = scene.body(model.body(model.geom_bodyid[pad]).name)
@@ -134,7 +134,7 @@ class HandTask(Task):
         ):  # so that it can be seen to turn
             body.add_site(pos=0.44 * side * np.eye(3)[axis], size=[0.16 * side, 0, 0], rgba=colour)
         model = compile_model(scene)
-        (data := mujoco.MjData(model)).qpos[:] = records.default_qpos(model)
+        data = records.default_data(model)
 
         def touches(position: np.ndarray, yaw: float) -> bool:
             data.joint(CUBE).qpos = [*position, np.cos(yaw / 2), 0, 0, np.sin(yaw / 2)]
@@ -166,8 +166,8 @@ class HandTask(Task):
         sim_dt, decimation = self.sim_dt, self.decimation
         if sim_dt is None:
             model = compile_model(scene)
-            (start := mujoco.MjData(model)).qpos[:] = records.default_qpos(model)
-            start.ctrl[:], start.joint(CUBE).qpos[2] = holding_controls(model, start.qpos), -10  # out of the way
+            start = records.default_data(model)
+            start.joint(CUBE).qpos[2] = -10  # out of the way
             model.opt.gravity[:], longest = 0, min(0.01, shortest_delay(self.motors))
             decimation = decimation or fewest_substeps(
                 model, start, np.full(model.nu, 0.1), CONTROL_PERIOD, (5, 10, 25, 50), longest
