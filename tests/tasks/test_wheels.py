@@ -180,9 +180,16 @@ def test_a_car_with_steered_wheels_that_have_no_motor_rolls():
     [
         (["task=velocity", "task.forward=y"], "Set task.forward"),
         (["task=velocity", "task.joints=[wheel0,wheel1]"], "['wheel2', 'wheel3']"),
+        (["task=velocity", "task.kp=30"], "set task.kd"),
         (["task=getup"], "no limb"),
     ],
 )
 def test_what_a_cart_cannot_do_is_refused(settings, cause, capsys):
     Path("robot.xml").write_text(wheeled(legs=False))
     assert cause in cli_error(capsys, "train", *settings, "task.robot=robot.xml")
+
+
+def test_a_stiffness_is_for_the_legs_and_not_the_wheels():
+    assert make(wheeled(), kp=70).task.kp == {f"{x}{i}": 70 for i in range(4) for x in ("out", "hip", "knee")}
+    with pytest.raises(unilab.ConfigError, match="with a position servo"):
+        make(wheeled(), kp={"wheel.*": 70})

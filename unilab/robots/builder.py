@@ -131,7 +131,11 @@ class RobotBuilder:
         armatures.allow_ground(usual if walks else {})
         stiffness = {x: usual[x][0] for x, kind in controls.items() if kind == "position"}
         damping = {x: usual[x][1] for x, kind in controls.items() if kind != "torque"}
-        stiffness = dict.fromkeys(controls, 0.0) | per_joint(kp, stiffness, f"{self._section}kp")
+        if kp and not stiffness:
+            instead = f", or set {self._section}kd, which is the gain of {list(damping)}" if damping else ""
+            raise ConfigError(f"{self._section}kp is for position servos, and the robot has none. Drop it{instead}.")
+        stiffness = per_joint(kp, stiffness, f"{self._section}kp", "driven joint with a position servo")
+        stiffness = dict.fromkeys(controls, 0.0) | stiffness
         damping = dict.fromkeys(controls, 0.0) | per_joint(kd, damping, f"{self._section}kd")
         for joint, kind in controls.items():
             if kind == "velocity" and not damping[joint]:

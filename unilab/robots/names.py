@@ -35,9 +35,11 @@ def any_of(names: Iterable[str]) -> str:
     return "|".join(map(re.escape, names))
 
 
-def per_joint(setting: PerJoint | None, inferred: Mapping[str, float], asked_by: str) -> dict[str, float]:
+def per_joint(
+    setting: PerJoint | None, inferred: Mapping[str, float], asked_by: str, kind: str = "driven joint"
+) -> dict[str, float]:
     """The `inferred` value of each joint, unless the user's setting gives one."""
     values = {joint: float(value) for joint, value in inferred.items()}
     for pattern, value in ({".*": setting} if isinstance(setting, int | float) else setting or {}).items():
-        values |= dict.fromkeys(select([pattern], values, asked_by, "driven joint"), value)
+        values |= dict.fromkeys(select([pattern], values, asked_by, kind), value)
     return values
