@@ -193,3 +193,9 @@ def test_a_stiffness_is_for_the_legs_and_not_the_wheels():
     assert make(wheeled(), kp=70).task.kp == {f"{x}{i}": 70 for i in range(4) for x in ("out", "hip", "knee")}
     with pytest.raises(unilab.ConfigError, match="with a position servo"):
         make(wheeled(), kp={"wheel.*": 70})
+
+
+def test_a_motion_is_not_tracked_with_wheels_that_take_speeds():
+    Path("robot.xml").write_text(wheeled())
+    with pytest.raises(unilab.ConfigError, match=r"\['wheel1'\] take speeds. Set task.wheels=\[\]"):
+        unilab.make("tracking", {"robot": "robot.xml", "wheels": ["wheel1"]}, num_envs=1, backend="cpu")

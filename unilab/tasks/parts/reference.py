@@ -125,6 +125,8 @@ class Reference:
         lead: float | None = 0.0,
     ) -> None:
         """With `mirror=None`, a library is mirrored if it can be. `lead` is as in `Tracking`."""
+        if rolling := [name for name in task.joints if name in task.wheels]:
+            raise ConfigError(f"A motion gives angles, and the wheels {rolling} take speeds. Set task.wheels=[].")
         self._sim, self._robot, self._root = sim, skeleton_of(sim.model, task.base), task.root_joint(sim)
         library, robot, ground = self._library(), self._robot, HeightMap(sim)
         self.seconds, self.size = {name: x.seconds for name, x in library.items()}, robot.size
