@@ -53,6 +53,11 @@ def test_the_palm_is_turned_up_and_holds_a_cube_that_suits_the_fingers(options):
     assert 0 < data.body("cube").xpos[2] - data.body("plate").xpos[2] < task.cube_size
 
 
+def test_the_last_pattern_of_a_pose_wins_and_other_fingers_stay_curled():
+    pose = unilab.make("spin", hand() | {"pose": {"f0_.": 0.2, "f0_0": 0.4}}, num_envs=1, backend="cpu").task.pose
+    assert (pose["f0_0"], pose["f0_1"], pose["f1_0"]) == pytest.approx((0.4, 0.2, 0.7 * 0.8))
+
+
 def test_the_rate_is_the_cubes_turn_and_a_cube_that_leaves_is_dropped():
     env = unilab.make("spin", hand() | CALM, num_envs=3, backend="cpu")
     pose = env.sim.joint("cube").qpos.clone()

@@ -72,7 +72,9 @@ class HandTask(Task):
         hands.curl(model, data, hand, _CURL)
         driven = [model.joint(x).name for x in drives(model) if x in hand.joints(model)]
         curled = {x: round(float(data.joint(x).qpos[0]), 4) for x in driven}
-        pose = self.pose if isinstance(self.pose, float | int) else curled | (self.pose or {})
+        pose = {} if self.pose is None else self.pose
+        if isinstance(pose, dict):  # the last to match wins, so the given ones come last and keep their order
+            pose = {name: x for name, x in curled.items() if name not in pose} | pose
 
         scene = mujoco.MjSpec()
         model, added = self._with_hand(scene, quat=mounting, pose=pose)
