@@ -168,6 +168,8 @@ def test_a_bad_log_is_refused_with_its_cause(old, new, cause):
         read_logs(Path("log.csv"), RANGES)
 
 
-def test_the_robots_own_file_is_never_overwritten(capsys):
+@pytest.mark.parametrize("robot", ["arm.xml", "~/arm.xml"])
+def test_the_robots_own_file_is_never_overwritten(robot, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
     Path("arm.xml").write_text(STOCK)
-    assert "overwrite" in cli_error(capsys, "identify", "robot=arm.xml", "log=x.csv", "out=arm.xml")
+    assert "overwrite" in cli_error(capsys, "identify", f"robot={robot}", "log=x.csv", "out=arm.xml")

@@ -67,7 +67,7 @@ def identify(
         on_progress: It gets the steps of the fit that are done, and the most that there can be.
     """
     path, spec = output_path("out", os.fspath(out), ".xml"), read_robot(os.fspath(robot))
-    if path.exists() and Path(robot).exists() and path.samefile(robot):
+    if path.exists() and (source := Path(robot).expanduser()).exists() and path.samefile(source):
         raise ConfigError(f"out={out} would overwrite the robot's own model. Name another file.")
     stock = editing.compile_with_names(spec)
     groups = {
