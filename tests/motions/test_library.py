@@ -7,6 +7,7 @@ import mujoco
 import numpy as np
 import pytest
 import torch
+from robot_support import limbs_urdf
 
 import unilab
 from legged_support import CALM, QUADRUPED
@@ -132,6 +133,18 @@ def test_rotations_are_resampled_and_differenced_as_mujoco_does():
     np.testing.assert_allclose(clip.qpos[7, 3:], expected[3:], atol=1e-6)
     mujoco.mj_differentiatePos(MODEL, speed, 0.04, clip.qpos[6].astype(float), clip.qpos[8].astype(float))
     np.testing.assert_allclose(clip.qvel[7], speed, atol=1e-5)
+
+
+def test_a_motion_is_read_for_a_urdf():
+    Path("dog.urdf").write_text(limbs_urdf(4))
+    np.save("clip.npy", qpos := np.tile([0, 0, 0.32, 1, *[0] * 15], (11, 1)))  # on straight legs of 32 cm
+    (clip,) = unilab.motions.read("clip.npy", "dog.urdf", fps=50)
+    np.testing.assert_allclose(clip.qpos, qpos, atol=1e-6)
+
+
+def test_a_base_that_does_not_float_is_refused():
+    with pytest.raises(unilab.ConfigError, match="'front_left_shank' has no <freejoint/>"):
+        unilab.motions.read("clip.npy", MODEL, base="front_left_shank")
 
 
 def test_half_of_the_envs_get_mirror_images_and_an_evaluation_gets_none():

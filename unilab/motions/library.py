@@ -18,7 +18,7 @@ from unilab.motions.rollouts import is_rollouts, read_rollouts
 from unilab.motions.skeleton import Skeleton
 from unilab.robots import anatomy
 from unilab.robots.legged.scene import STAND
-from unilab.robots.loading import load_robot
+from unilab.robots.loading import read_robot
 from unilab.robots.names import matches, select
 
 MAX_HOURS = 12
@@ -67,7 +67,7 @@ def read(
         raise ConfigError(f"dt={dt} must be over 0. Give the seconds between frames, such as env.dt.")
     if quat_order not in (None, "xyzw", "wxyz"):
         raise ConfigError(f"quat_order={quat_order!r} is unknown. Give 'xyzw' or 'wxyz'.")
-    model = robot if isinstance(robot, mujoco.MjModel) else compile_model(load_robot(os.fspath(robot)))
+    model = robot if isinstance(robot, mujoco.MjModel) else compile_model(read_robot(os.fspath(robot), floating=True))
     skeleton = skeleton_of(model, base)
     try:
         library = read_library(in_full(files), fps, quat_order, skeleton, dt)
@@ -84,6 +84,10 @@ def read(
 
 def skeleton_of(model: mujoco.MjModel, base: str | None) -> Skeleton:
     body = anatomy.find_base(model) if base is None else anatomy.find_body(model, base, "base")
+    if not anatomy.is_free(model, body):
+        raise ConfigError(
+            f"A motion moves a floating base, and {base!r} has no <freejoint/>. Add one, or name another."
+        )
     key = mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_KEY, STAND)
     return Skeleton(model, body, model.key_qpos[max(key, 0)] if model.nkey else model.qpos0)
 
