@@ -13,6 +13,7 @@ import yaml
 import unilab
 from motion_support import clip_options, qpos_at, save_library
 from support import ROOT, cli, cli_error, menagerie, require_gl, tiny_run
+from unilab.deploy.hardware import Hardware
 from unilab.deploy.kinematics import Kinematics
 from unilab.robots import Actions, EndEffectorAction, rotations
 from unilab.tasks.cartpole import Cartpole
@@ -283,3 +284,19 @@ def test_what_unitrees_format_cannot_hold_is_refused(capsys, task, options, caus
     run = lively_run(task, {"robot": "menagerie:unitree_go2", "can_stand": False} | options, algo={"symmetry": False})
     assert cause in cli_error(capsys, "export", run.dir, "format=unitree")
     assert not (run.dir / "unitree").exists()
+
+
+def test_a_geared_motors_top_speed_and_stall_torque_are_those_at_its_joint():
+    model = mujoco.MjModel.from_xml_string(
+        """<mujoco><option integrator="implicitfast"/>
+        <worldbody><body><joint name="axle"/><geom size="0.1"/></body></worldbody>
+        <actuator>
+          <dcmotor joint="axle" gear="4" motorconst="0.5" resistance="2" input="pos" controller="50 0 0 0 0 12"/>
+        </actuator></mujoco>"""
+    )
+    described, data = Hardware(model).describe(), mujoco.MjData(model)
+    data.ctrl = 1e6
+    mujoco.mj_forward(model, data)
+    assert described["stall_torque"] == pytest.approx(data.qfrc_actuator)
+    mujoco.mj_step(model, data, 2000)
+    assert described["max_speed"] == pytest.approx(data.qvel, rel=1e-3)

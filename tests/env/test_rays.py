@@ -101,6 +101,17 @@ def test_rays_see_a_size_that_is_set_after_the_env_is_built():
     assert env.task.to_post[:, 0].tolist() == pytest.approx([1.5 - 0.3, 1.5 - 1.2])
 
 
+@pytest.mark.parametrize("geoms", [["post"], [True, False], [99], [-1]])
+def test_targets_that_are_no_geoms_ids_are_refused(geoms):
+    class Aiming(Scanning):
+        def setup(self, sim):
+            super().setup(sim)
+            sim.rays("world", [0, 0, 1], [-1, 0, 0], geoms=geoms)
+
+    with pytest.raises(unilab.ConfigError, match="Give ids from 0 to"):
+        build(Aiming(), 1)
+
+
 def test_rays_make_no_host_read_and_replay_from_a_tape(warp):
     task = Scanning(options={"noise": 0.01, "dropout": 0.1})
     replayed, eager = (build(task, 3, graphs=graphs, **warp) for graphs in ("on", "off"))

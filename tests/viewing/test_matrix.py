@@ -21,6 +21,12 @@ def reddish_column(rgb):
     return 2 * columns.mean() / rgb.shape[1] - 1
 
 
+def test_a_size_that_is_set_for_one_env_is_shown():
+    env = unilab.make("cartpole", num_envs=2, backend="cpu")
+    env.set_param("geom_size", sizes := env.sim.param("geom_size") * torch.tensor([1, 2]).view(2, 1, 1))
+    assert torch.equal(copy_pose(env, 1)["geom_size"], sizes[1])
+
+
 @pytest.mark.parametrize("num_envs", [1, 3])
 @pytest.mark.parametrize("backend", ["mjwarp", "mujoco", "cpu", "serial"])
 def test_what_is_shown_is_the_true_state(backend, num_envs, monkeypatch, warp_cpu):

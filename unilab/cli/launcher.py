@@ -91,8 +91,9 @@ class Launcher:
             try:
                 (batch,) = GlobalHydra.instance().hydra.multirun(None, supervisor, settings, False)  # type: ignore[union-attr]
             except (OSError, RuntimeError) as error:
+                first_line = str(error).strip().partition("\n")[0]
                 raise TrainingError(
-                    f"The launcher failed: {str(error).strip().splitlines()[0]} See {logs}. Once its jobs have ended, "
+                    f"The launcher failed: {first_line} See {logs}. Once its jobs have ended, "
                     f"give the same command with {shlex.quote(f'run_dir={logs.parent}')} to resume them."
                 ) from None
         return [job.return_value for job in batch if job.return_value]

@@ -71,5 +71,7 @@ class Hardware:
             "target_kinds": [x.kind for x in self._drives.values()],
             **{gain: (own[gain] * gears**2).tolist() for gain in ("kp", "kd")},
             "torque_range": torques,
-            **{key: own[key] for key in ("max_speed", "stall_torque", "delay")},
+            "max_speed": [x and x / abs(gear) for x, gear in zip(own["max_speed"], gears.tolist(), strict=True)],
+            "stall_torque": [x and x * abs(gear) for x, gear in zip(own["stall_torque"], gears.tolist(), strict=True)],
+            "delay": own["delay"],
         }

@@ -44,6 +44,10 @@ def ray_bundle(
     if geoms is None:
         is_target = (model.body_rootid[model.geom_bodyid] != model.body_rootid[body]) | (body == 0)
     else:
-        is_target = np.isin(np.arange(model.ngeom), geoms)
+        ids = np.asarray(geoms)
+        if ids.size and (ids.dtype.kind not in "iu" or not 0 <= ids.min() <= ids.max() < model.ngeom):
+            way_out = f"Give ids from 0 to {model.ngeom - 1}, such as sim.model.geom(NAME).id."
+            raise ConfigError(f"The rays from {frame!r} have geoms={ids.tolist()}. {way_out}")
+        is_target = np.isin(np.arange(model.ngeom), ids)
     is_target &= geom_colours(model)[:, 3] > 0
     return RayBundle(body, pos, quat, bool(level), starts.copy(), ways / lengths, is_target)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from unilab.common.tensor_dicts import with_prefixes
-from unilab.errors import ConfigError
+from unilab.errors import ConfigError, suggest
 
 MIN_RATE, MAX_RATE = 1e-5, 1e-2
 """The bounds of a rate that adapts."""
@@ -53,6 +53,8 @@ class Adam:
         desired_kl: float | None = None,
     ) -> None:
         trained, fixed_rates = _by_network(networks), fixed_rates or {}
+        for name in fixed_rates.keys() - trained.keys():
+            raise ConfigError(f"fixed_rates names {name!r}, which is not among the networks. {suggest(name, trained)}")
         self._named = with_prefixes(**trained)
         self.parameters = weights = list(self._named.values())
         self._max_norm, self._adapts = max_grad_norm, bool(desired_kl)

@@ -6,7 +6,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
-from unilab.common.mjmodel import colliders
+from unilab.common.mjmodel import colliders, fixed_bodies
 from unilab.robots.editing import ignore_default_pose
 
 FLOOR = "unilab_floor"
@@ -39,8 +39,7 @@ def add_floor(spec: mujoco.MjSpec) -> mujoco.MjsGeom:
 
 def ground_geoms(model: mujoco.MjModel) -> np.ndarray:
     """The ids of the colliders that are fixed to the world."""
-    mocap = model.body_mocapid[model.body_rootid[model.geom_bodyid]] >= 0
-    return np.flatnonzero(colliders(model) & (model.body_weldid[model.geom_bodyid] == 0) & ~mocap)
+    return np.flatnonzero(colliders(model) & fixed_bodies(model)[model.geom_bodyid])
 
 
 def bounds(model: mujoco.MjModel, data: mujoco.MjData, geoms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -168,7 +168,7 @@ class Velocity(parts.LeggedTask):
         self.ground = parts.HeightMap(sim, self.void_depth)
         self.curriculum = parts.Curriculum(self.terrain, sim, self.root) if self.terrain else None
         self._imu, self._feet = parts.Imu(sim), parts.Feet(sim)
-        self.contacts = self._contacts = self._feet.contacts
+        self.contacts = self._feet.contacts
         self._scan = parts.HeightScan(
             sim, self._imu, self.ground, self.height, self.scan_grid if self.height_scan else None
         )
@@ -213,7 +213,7 @@ class Velocity(parts.LeggedTask):
         return (self._imu.up[:, 2] < math.cos(MAX_TILT)) | (self.base_height < self.fallen_height * self.height)
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
-        imu, touching, rest = self._imu, self._contacts.touching, self._joystick.rest
+        imu, touching, rest = self._imu, self.contacts.touching, self._joystick.rest
         stepping = self._stepping()
         swing = stepping * self._gait.swing + (1 - stepping) * MID_STANCE  # positive while a foot should be in the air
         heights = self._feet.heights(self.ground)
@@ -272,7 +272,7 @@ class Velocity(parts.LeggedTask):
             tremble = (change * self._action_scales).norm(dim=1) / self._action_scales.norm()
             creep = self._speed_error / self.speed_tolerance
             unrest = lean / LEAN_TOLERANCE + tremble / TREMBLE_TOLERANCE + creep / CREEP_TOLERANCE
-            is_down = self._contacts.touching.all(dim=1)
+            is_down = self.contacts.touching.all(dim=1)
             terms["standing"] = STANDING_BONUS * self._joystick.rest[:, 0] * is_down * (-unrest).exp()
         return terms
 
@@ -297,7 +297,7 @@ class Velocity(parts.LeggedTask):
             "velocity": self._imu.velocity,
             "height": self.ground.clearance(self._imu.position),
             "foot_heights": self._feet.heights(self.ground),
-            "foot_contacts": self._contacts.touching,
+            "foot_contacts": self.contacts.touching,
         }
         policy = {name: x for name, x in sensed.items() if name not in self._hidden}
         return {"policy": self._noise.add(policy), "critic": sensed | privileged}

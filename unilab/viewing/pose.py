@@ -17,8 +17,10 @@ _STATE = ("qpos", "mocap_pos", "mocap_quat")
 
 def copy_pose(env: "TorchEnv", index: int) -> "dict[str, Tensor]":
     """Copies of env `index`'s positions and randomised model fields. They stay on the device."""
+    from unilab.env.torch_env import stepper_of
+
     fields = {name: getattr(env.sim, name) for name in _STATE}
-    fields |= {setting.field: env.sim.param(setting.field) for setting in env.cfg.randomize or ()}
+    fields |= {name: env.sim.param(name) for name in stepper_of(env).randomizer.varied}
     return {name: values[index].clone() for name, values in fields.items()}
 
 

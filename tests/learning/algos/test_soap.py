@@ -70,3 +70,8 @@ def test_a_resume_is_exact_and_keeps_the_optimizer():
         unilab.train(resume=part.dir, algo={"optimizer": "adam"}, iterations=4)
     unilab.train(resume=part.dir, iterations=4)
     assert_same_training(checkpoint(part.dir, 4), checkpoint(whole.dir, 4))
+
+
+def test_a_fixed_rate_for_no_network_is_refused():
+    with pytest.raises(unilab.ConfigError, match="Did you mean 'critic'"):
+        Soap({"critic": torch.nn.Linear(2, 2)}, fixed_rates={"critc": 0.1})

@@ -13,8 +13,8 @@ from unilab.common.mjmodel import can_collide, colliders, fixed_bodies, geom_lab
 from unilab.config.env import Randomize
 from unilab.errors import ConfigError
 
-_POSITIVE = ("body_mass", "body_inertia")
-_NOT_NEGATIVE = ("friction", "loss", "damping", "armature", "size", "stiffness", "delay", "density", "viscosity")
+POSITIVE = ("body_mass", "body_inertia")
+NOT_NEGATIVE = ("friction", "loss", "damping", "armature", "size", "stiffness", "delay", "density", "viscosity")
 # An engine decides once, from the model, whether to compute these at all.
 _NEEDS_NOMINAL = ("body_gravcomp", "tendon_stiffness", "tendon_damping", "opt.density", "opt.viscosity")
 _MAY_NEED_NOMINAL = ("geom_surfacevel", "geom_adhesion", "pair_adhesion", "geom_fluid", "sensor_interval")
@@ -61,6 +61,13 @@ def trained_entries() -> Sequence[Randomize]:
     return _trained.get()
 
 
+def moves_what_is_fixed(field: str, model: mujoco.MjModel, rows: np.ndarray) -> bool:
+    """By a change to those rows. MuJoCo Warp would ignore it."""
+    if field not in ("geom_pos", "geom_quat", "body_pos", "body_quat"):
+        return False
+    return bool(fixed_bodies(model)[model.geom_bodyid[rows] if field.startswith("geom") else rows].any())
+
+
 def check_values(
     setting: Randomize,
     model: mujoco.MjModel,
@@ -74,7 +81,7 @@ def check_values(
     field, drawn = setting.field, (low != nominal) | (high != nominal)
     cause = f"op={setting.op} with range={setting.range} takes {field}"
     least = low[drawn].min(initial=np.inf)
-    if (field in _POSITIVE and least <= 0) or (field.endswith(_NOT_NEGATIVE) and least < 0):
+    if (field in POSITIVE and least <= 0) or (field.endswith(NOT_NEGATIVE) and least < 0):
         raise ConfigError(f"{cause} down to {least:g}. Narrow it.")
     if not nominal.any() and drawn.any() and field in _NEEDS_NOMINAL:
         raise ConfigError(f"Cannot randomize {field} from zero, which switches it off. Give it a value in the model.")
@@ -83,10 +90,8 @@ def check_values(
         _refuse(setting, f"An engine may ignore {field} where the model has it at zero. Give it a value there.")
     if field == "opt.wind" and not (model.opt.density or model.opt.viscosity):
         raise ConfigError("Cannot randomize opt.wind in a vacuum. Give the model's <option> a density or a viscosity.")
-    if field in ("geom_pos", "geom_quat", "body_pos", "body_quat"):
-        bodies = model.geom_bodyid[rows] if field.startswith("geom") else rows
-        if fixed_bodies(model)[bodies].any():
-            raise ConfigError(f"Cannot randomize {field} of what is fixed to the world. Use a mocap body, or names=.")
+    if moves_what_is_fixed(field, model, rows):
+        raise ConfigError(f"Cannot randomize {field} of what is fixed to the world. Use a mocap body, or names=.")
     if field.endswith(("range", "lengthspring")) and (drawn.any(axis=1) & (high[:, 0] > low[:, 1])).any():
         _refuse(
             setting,
