@@ -1,6 +1,6 @@
 # Gymnasium's HalfCheetah-v5.
 task_class: unilab.tasks.gym.half_cheetah:HalfCheetah
-task: {short_episodes_until: 6000}
+task: {short_episodes_until: 4000}
 
 tuned:
   cpu:
@@ -21,4 +21,4 @@ tuned:
       entropy_coef: 0.02
       entropy_half_life: 150
       ema_share: 0.05
-    sac: {updates_per_step: 16, learning_rate_decay: 150}
+    sac: {updates_per_step: 16, learning_rate_decay: 200, gamma: 0.99, return_steps: 1, target_std: 0.08}

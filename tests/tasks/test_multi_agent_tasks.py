@@ -109,3 +109,15 @@ def test_the_cheetahs_episodes_are_short_only_early_in_training():
     assert time_outs(160) == 0
     env.task.before_training(env.sim)
     assert time_outs(300) == 0
+
+
+def test_a_cheetah_that_rears_ends_its_episode_only_early_in_training():
+    def ends():
+        env.reset()
+        env.sim.write("qpos", torch.tensor([[0, 1, 1.2, 0, 0, 0, 0, 0, 0]]), torch.tensor([True]))
+        return bool(env.step(torch.zeros(1, 6)).terminated)
+
+    env = unilab.make("half_cheetah_2x3", {"short_episodes_until": 3}, num_envs=1, backend="cpu")
+    assert not ends()
+    env.task.before_training(env.sim)
+    assert [ends() for _ in range(4)][::3] == [True, False]

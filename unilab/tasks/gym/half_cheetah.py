@@ -46,7 +46,11 @@ class HalfCheetah(Runner):
         if not self.short_episodes_until:
             return {}
         is_due = (sim.total_steps + self._phase) % SHORT_EPISODE == 0
-        return {"short_episode": is_due & (sim.total_steps < self._short_until)}
+        return {"short_episode": is_due & self.is_starting_out(sim)}
+
+    def is_starting_out(self, sim: Sim) -> Tensor:
+        """It is in training, and within `short_episodes_until`."""
+        return sim.total_steps < self._short_until
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         return {"forward": self.speed, "ctrl": -sim.ctrl.square().sum(dim=1)}
