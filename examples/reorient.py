@@ -59,3 +59,8 @@ class Reorient(Spin):
 
     def draw_markers(self, sim):
         return {"goal": Ghost(torch.cat([sim.qpos[:, :-7], sim.qpos[:, -7:-4] + self.beside, self.goal], dim=1))}
+
+    def export_metadata(self, sim):
+        described = super().export_metadata(sim)
+        described["observations"]["to_goal"] = {"units": "rad", "formula": "the rotation vector, in the world"}
+        return described

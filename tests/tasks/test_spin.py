@@ -1,5 +1,6 @@
 """A made-up hand, drawn in any orientation, and the LEAP hand."""
 
+import json
 from pathlib import Path
 
 import mujoco
@@ -53,6 +54,31 @@ def test_the_palm_is_turned_up_and_holds_a_cube_that_suits_the_fingers(options):
     assert 0 < data.body("cube").xpos[2] - data.body("plate").xpos[2] < task.cube_size
 
 
+def test_joints_that_share_a_tendons_servo_are_driven_together(caplog):
+    text = Path(hand()["robot"]).read_text().replace('<position joint="f0_1" kp="1"/>', "")
+    tendon = '<tendon><fixed name="t"><joint joint="f0_1" coef="1"/><joint joint="f0_0" coef="1"/></fixed></tendon>'
+    text = text.replace('<position joint="f0_0"', '<position tendon="t"').replace("<actuator>", f"{tendon}<actuator>")
+    Path("hand.xml").write_text(text)
+    env = unilab.make("spin", {"robot": "hand.xml"} | CALM, num_envs=1, backend="cpu")
+    assert env.num_actions == 7 and env.task.joints[0] == "f0_0" and "turn alike" in caplog.text
+    for _ in range(20):
+        env.step(-torch.eye(7)[:1])
+    assert [float(env.sim.joint(x).qpos) for x in ("f0_0", "f0_1")] == pytest.approx([-0.2, -0.2], abs=0.03)
+
+
+@pytest.mark.parametrize("tilted", [False, True])
+def test_a_cube_that_does_not_rest_is_pointed_out(tilted, caplog):
+    mounting = {"mounting": [0.9, 0.43, 0, 0]} if tilted else {}
+    unilab.make("spin", hand() | mounting, num_envs=1, backend="cpu")
+    assert ("does not rest in the hand" in caplog.text) == tilted
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_time_step_suits_a_steep_motor():
+    steep = {"motors": {"max_torque": 1, "max_speed": 3}, "armature": 0.001}
+    assert unilab.make("spin", hand() | steep, num_envs=1, backend="cpu").task.sim_dt < 2 * 0.0011 * 3 / 1
+
+
 def test_the_last_pattern_of_a_pose_wins_and_other_fingers_stay_curled():
     pose = unilab.make("spin", hand() | {"pose": {"f0_.": 0.2, "f0_0": 0.4}}, num_envs=1, backend="cpu").task.pose
     assert (pose["f0_0"], pose["f0_1"], pose["f1_0"]) == pytest.approx((0.4, 0.2, 0.7 * 0.8))
@@ -86,6 +112,7 @@ def test_each_env_has_its_own_cube_which_is_still_a_cube():
     [
         ({"robot": "unilab:arm"}, "three fingers or more"),
         ({"fingertips": ["f0_1", "f1_1", "f2_l"]}, "Did you mean 'f2_"),
+        ({"palm": "f0_0"}, "hang from task.palm"),
         ({"mounting": [0, 0, 0, 0]}, "no rotation"),
     ],
 )
@@ -113,8 +140,9 @@ def test_no_host_read_and_replay_equals_eager_steps(warp):
 )
 def test_the_controller_needs_the_encoders_and_for_a_goal_the_cubes_pose(task, more):
     run = tiny_run(task, hand(), algo={"estimated_terms": []})
-    inputs = {x.name for x in onnxruntime.InferenceSession(unilab.export(run, format="controller")).get_inputs()}
-    assert inputs == {"joint_positions", "joint_velocities", "state", *more}
+    session = onnxruntime.InferenceSession(unilab.export(run, format="controller"))
+    assert {x.name for x in session.get_inputs()} == {"joint_positions", "joint_velocities", "state", *more}
+    assert list(json.loads(session.get_modelmeta().custom_metadata_map.get("observations", "{}"))) == more
 
 
 @pytest.mark.parametrize("side", ["right", "left"])

@@ -62,6 +62,18 @@ def control_range(model: mujoco.MjModel) -> np.ndarray:
     return np.where(model.actuator_ctrllimited[:, None], model.actuator_ctrlrange, [-1, 1]).T
 
 
+def longest_motor_steps(model: mujoco.MjModel) -> dict[str, float]:
+    """By joint. A DC motor at its voltage limit brakes it as a damper would, and MuJoCo integrates that explicitly."""
+    is_dc, steps = model.actuator_gaintype == mujoco.mjtGain.mjGAIN_DCMOTOR, {}
+    for actuator in np.flatnonzero(is_dc & (model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT)):
+        resistance, constant, *_, voltage = model.actuator_gainprm[actuator, :8]
+        joint = model.joint(model.actuator_trnid[actuator, 0])
+        damping = (model.actuator_gear[model.actuator_outadr[actuator], 0] * constant) ** 2 / resistance
+        if voltage and damping:
+            steps[joint.name] = float(2 / (damping * model.dof_invweight0[joint.dofadr[0]]))
+    return steps
+
+
 def geom_colours(model: mujoco.MjModel) -> np.ndarray:
     """(ngeom, 4), from each geom's material if it has one. Rays pass through a geom that has no opacity."""
     rgba = np.array(model.geom_rgba)

@@ -15,7 +15,7 @@ import yaml
 from unilab.common.files import in_run, output_path, refusing_long_paths, write_file
 from unilab.deploy import onnx_files, unitree
 from unilab.deploy.policy_file import write_policy
-from unilab.deploy.policy_metadata import cameras_in_use, shared_settings
+from unilab.deploy.policy_metadata import cameras_in_use, meanings, shared_settings
 from unilab.deploy.rehearsal import calm_controller, rehearse, require_same
 from unilab.env.task import Task
 from unilab.env.torch_env import TorchEnv
@@ -108,6 +108,8 @@ def _write_controller(path: Path, env: TorchEnv, actor: Actor, metadata: dict[st
         "start": {name: x[0].double().round(decimals=6).tolist() for name, x in start.items() if x.ndim == 2},
         "task_settings": shared_settings(env.task),
     }
+    if further := set(controller.inputs) - {"state", *controller.hardware.read(env.sim.qpos, env.sim.qvel)}:
+        metadata["observations"] = meanings(env, further)
     onnx_files.write(path, model, metadata)
     return metadata
 

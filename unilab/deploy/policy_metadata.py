@@ -1,6 +1,7 @@
 """What an exported file says of its inputs, its outputs and its task. docs/export.md lists the keys."""
 
 import re
+from collections.abc import Collection
 from functools import partial
 from pathlib import PureWindowsPath
 from typing import Any
@@ -79,6 +80,13 @@ def agent_metadata(team: dict[str, Any], agent: str) -> dict[str, Any]:
     own: dict[str, Any] = {key: [team[key][x] for x in columns] for key in PER_ACTION if team[key] is not None}
     own |= {"observations": {"obs": team["observations"][agent]}, "obs_history": history, "history": {"obs": history}}
     return team | own | {"agent": agent}
+
+
+def meanings(env: TorchEnv, terms: Collection[str]) -> dict[str, Any]:
+    """What the task says of those terms, where that is still true."""
+    own, changed = _from_the_task(env)
+    untrue = {term for _, term in changed}
+    return {term: x for term, x in own.get("observations", {}).items() if term in terms and term not in untrue}
 
 
 def _from_the_task(env: TorchEnv) -> tuple[dict[str, Any], set[tuple[str, str]]]:

@@ -6,8 +6,8 @@ import mujoco
 import numpy as np
 
 from unilab.errors import ConfigError
-from unilab.robots import anatomy
-from unilab.robots.drives import follow_leaders, mimics
+from unilab.robots import anatomy, editing
+from unilab.robots.drives import drives, follow_leaders, mimics
 
 _SNAP = np.cos(0.6)  # a normal this near to an axis of the palm's own frame is taken to be that
 
@@ -34,6 +34,8 @@ def find_hand(model: mujoco.MjModel, base: int, palm: str | None, tips: list[str
     root = None if palm is None else int(model.body_weldid[anatomy.find_body(model, palm, "palm")])
     ends = [x for x in links if x not in inner and (not root or root in anatomy.lineage(model, x)[1:])]
     ends = [int(model.body_weldid[anatomy.find_body(model, x, "fingertips")]) for x in tips] if tips else ends
+    if palm and not tips and len(set(ends)) < 3:
+        raise ConfigError(f"Fewer than three fingers hang from task.palm={palm!r}. Name the body that bears them all.")
     if len(set(ends)) < 3:
         raise ConfigError(
             f"A hand needs three fingers or more, and this robot has {[model.body(x).name for x in ends]}. Set "
@@ -43,6 +45,27 @@ def find_hand(model: mujoco.MjModel, base: int, palm: str | None, tips: list[str
     shared = next((body for body in lines[0] if all(body in line[1:] for line in lines)), base)
     fingers = [[x for x in reversed(line) if x in links and x not in anatomy.lineage(model, shared)] for line in lines]
     return Hand(shared if palm is None else model.body(palm).id, fingers)
+
+
+def tie_shared_joints(spec: mujoco.MjSpec) -> list[list[str]]:
+    """Joints that share one fixed tendon's servo, as a Shadow hand's last two do, are made to turn alike.
+
+    Then the servo drives the first of them, as any other does its joint. Returns the names of each such set.
+    """
+    model, tied = editing.compile_with_names(spec), []
+    ties = mimics(model)
+    taken = {*drives(model), *ties, *(leader for leader, _, _ in ties.values())}
+    for tendon in model.actuator_trnid[model.actuator_trntype == mujoco.mjtTrn.mjTRN_TENDON, 0]:
+        wraps = model.tendon_adr[tendon] + np.arange(model.tendon_num[tendon])
+        if (model.wrap_type[wraps] != mujoco.mjtWrap.mjWRAP_JOINT).any() or taken & set(model.wrap_objid[wraps]):
+            continue
+        (leader, pull), *others = sorted(zip(model.wrap_objid[wraps].tolist(), model.wrap_prm[wraps], strict=True))
+        for joint, own in others:
+            tie = spec.add_equality(type=mujoco.mjtEq.mjEQ_JOINT, name1=model.joint(joint).name)
+            tie.name2, tie.data[:5] = model.joint(leader).name, [0, np.sign(own * pull), 0, 0, 0]
+        taken |= set(model.wrap_objid[wraps])
+        tied.append([model.joint(x).name for x in sorted(model.wrap_objid[wraps])])
+    return tied
 
 
 def curl(model: mujoco.MjModel, data: mujoco.MjData, hand: Hand, share: float) -> None:

@@ -116,6 +116,10 @@ class Spin(parts.HandTask):
             "joint_positions": joints | {"units": "rad", "formula": "qpos - default"},
             "joint_targets": joints | {"units": "rad", "formula": "the servo's target - default"},
             "last_action": {"joints": self._driven.names, "units": "1", "formula": "the last output, within ±1"},
+            "cube_position": {"units": "cube sizes", "formula": "its centre - start, with the palm's normal as z"}
+            | {"start": self._start.tolist(), "cube_size": self.cube_size},
+            "cube_yaw": {"units": "1", "formula": "the real and imaginary parts of sum((x + iy)^4) / 2 over its axes"},
+            "cube_tilt": {"units": "about rad", "formula": "sum(x * z^3) and sum(y * z^3) over its axes"},
         }
         return {"observations": terms}
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unilab.common.mjmodel import longest_motor_steps
 from unilab.env.step.context import StepContext
 from unilab.errors import ConfigError
 
@@ -130,19 +131,11 @@ def _holding_control(model: mujoco.MjModel, actuator: int, length: np.ndarray) -
 
 
 def _warn_of_steep_motors(model: mujoco.MjModel) -> None:
-    """A DC motor at its voltage limit brakes the joint as a damper would, and MuJoCo integrates that explicitly."""
-    is_dc = (model.actuator_gaintype == _GAIN.mjGAIN_DCMOTOR) & (model.actuator_trntype == mujoco.mjtTrn.mjTRN_JOINT)
-    for actuator in np.flatnonzero(is_dc):
-        resistance, constant, *_, voltage = model.actuator_gainprm[actuator, :8]
-        joint, gear = (
-            model.joint(model.actuator_trnid[actuator, 0]),
-            model.actuator_gear[model.actuator_outadr[actuator], 0],
-        )
-        rate = (gear * constant) ** 2 / resistance * model.dof_invweight0[joint.dofadr[0]]
-        if voltage and rate * model.opt.timestep > 2:
+    for joint, step in longest_motor_steps(model).items():
+        if model.opt.timestep > step:
             message = (
-                f"The torque-speed line of {joint.name} is too steep for a time step of {model.opt.timestep:g} s, so "
-                f"it may shake. Set sim_dt under {2 / rate:.2g}, raise motors.max_speed, or give the joint armature."
+                f"The torque-speed line of {joint} is too steep for a time step of {model.opt.timestep:g} s, so "
+                f"it may shake. Set sim_dt under {step:.2g}, raise motors.max_speed, or give the joint armature."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             return

@@ -7,7 +7,8 @@ import mujoco
 import numpy as np
 from pydantic import Field
 
-from unilab.common.mjmodel import colliders
+from unilab.common.mjmodel import colliders, longest_motor_steps
+from unilab.common.quiet import quiet_log
 from unilab.config.env import Positive, Randomize, Substeps
 from unilab.config.task_settings import Inferred
 from unilab.env.scene import compile_model
@@ -18,7 +19,7 @@ from unilab.robots.actuators import Damping, Stiffness
 from unilab.robots.armature import Inertia
 from unilab.robots.drives import drives
 from unilab.robots.ground import EVERYTHING
-from unilab.robots.loading import absolute
+from unilab.robots.loading import absolute, read_robot
 from unilab.robots.motors import shortest_delay
 from unilab.robots.names import PerJoint, any_of
 from unilab.robots.randomization import drive_randomization
@@ -34,6 +35,7 @@ CUBE = "cube"
 _SIDE = 0.58  # of a finger's length
 _DENSITY = 300.0  # kg/m³, as of a hollow print
 _SIZES, _FRICTION = (0.92, 1.08), (0.2, 0.5)
+_REST_SECONDS, _MOST_SINKING = 1.0, 0.75  # the second in cube sizes, which leaves room for weaker motors
 _CURL = 0.7  # of the way to the middle of each joint's range
 _Side = Annotated[float, Field(ge=0.005, le=1)]
 
@@ -64,7 +66,10 @@ class HandTask(Task):
     randomize: Inferred[list[Randomize]] = None
 
     def build(self) -> mujoco.MjSpec:
-        model, added = self._with_hand(mujoco.MjSpec(), quat=(1, 0, 0, 0), pose=None)
+        if tied := hands.tie_shared_joints(robot := read_robot(self.robot)):
+            log.warning("Each of %s shares a tendon's servo, and is simulated as joints that turn alike.", tied)
+        with quiet_log("unilab"):
+            model, added = self._with_hand(mujoco.MjSpec(), robot, quat=(1, 0, 0, 0), pose=None)
         hand, data = hands.find_hand(model, model.body(added.base).id, self.palm, self.fingertips), mujoco.MjData(model)
         side = self.cube_size or round(_SIDE * hands.finger_length(model, data, hand), 3)
         mujoco.mju_quatZ2Vec(upright := np.zeros(4), hands.palm_normal(model, data, hand))
@@ -77,7 +82,7 @@ class HandTask(Task):
             pose = {name: x for name, x in curled.items() if name not in pose} | pose
 
         scene = mujoco.MjSpec()
-        model, added = self._with_hand(scene, quat=mounting, pose=pose)
+        model, added = self._with_hand(scene, robot, quat=mounting, pose=pose)
         data = records.default_data(model)
         mujoco.mj_forward(model, data)
         for index, pad in enumerate(tips := hands.tip_geoms(model, data, hand)):
@@ -88,6 +93,7 @@ class HandTask(Task):
             geom.friction[0] = geom.friction[0] if model.body_weldid[body] in hand.tips else _FRICTION[0]
         self._add_cube(scene, np.r_[hands.knuckles(data, hand), data.geom_xpos[tips]], side)
         self._set_time_step(scene)
+        _warn_unless_it_rests(compile_model(scene), side)
         self.fill_in(
             robot=absolute(self.robot),
             palm=model.body(hand.palm).name,
@@ -108,9 +114,11 @@ class HandTask(Task):
         )
         return scene
 
-    def _with_hand(self, scene: mujoco.MjSpec, **placing: Any) -> tuple[mujoco.MjModel, AddedRobot]:
+    def _with_hand(
+        self, scene: mujoco.MjSpec, robot: mujoco.MjSpec, **placing: Any
+    ) -> tuple[mujoco.MjModel, AddedRobot]:
         drives = {name: getattr(self, name) for name in ("kp", "kd", "armature", "motors")}
-        added = add_robot(scene, self.robot, floating=False, sensors=False, **placing, **drives)
+        added = add_robot(scene, robot, floating=False, sensors=False, **placing, **drives)
         return compile_model(scene), added
 
     def _add_cube(self, scene: mujoco.MjSpec, around: np.ndarray, side: float) -> None:
@@ -170,7 +178,10 @@ class HandTask(Task):
             model = compile_model(scene)
             start = records.default_data(model)
             start.joint(CUBE).qpos[2] = -10  # out of the way
-            model.opt.gravity[:], longest = 0, min(0.01, shortest_delay(self.motors))
+            model.opt.gravity[:], longest = (
+                0,
+                min(0.01, shortest_delay(self.motors), *longest_motor_steps(model).values()),
+            )
             decimation = decimation or fewest_substeps(
                 model, start, np.full(model.nu, 0.1), CONTROL_PERIOD, (5, 10, 25, 50), longest
             )
@@ -194,3 +205,15 @@ class HandTask(Task):
         ]
         damping = [Randomize(field="dof_damping", names=joints, range=(0.6, 1.5), **once)] * bool(joints)
         return [*entries, *damping, *drive_randomization(scene, self.motors)]
+
+
+def _warn_unless_it_rests(model: mujoco.MjModel, side: float) -> None:
+    data, lowest = records.default_data(model), np.inf
+    for _ in range(min(round(_REST_SECONDS / model.opt.timestep), 10_000)):
+        mujoco.mj_step(model, data)
+        lowest = min(lowest, data.joint(CUBE).qpos[2])
+    if lowest < model.body(CUBE).pos[2] - _MOST_SINKING * side:
+        log.warning(
+            "With zero actions, the cube does not rest in the hand. If a wrist sags, raise its task.kp. Or set "
+            "task.mounting, task.pose or task.cube_size, and look at the result with unilab play."
+        )
