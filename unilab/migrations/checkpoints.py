@@ -81,6 +81,8 @@ def _from_version_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
         if terrain := config["task"]["terrain"]:
             sizes = {"stair_height": 0.12, "gap_width": 0.2, "box_height": 0.1, "margin": 1}
             config = config | {"task": config["task"] | {"terrain": sizes | terrain}}
+    if config["task"].keys() >= {"full_state", "short_episodes_until"}:
+        former["max_pitch"] = None
     if teacher := learner.get("teacher"):
         learner["teacher"] = teacher | {"algo": _algo_of_version_2(teacher["algo"])}
         is_sac, weights = teacher["algo"]["name"] == "sac", teacher["weights"]

@@ -12,8 +12,7 @@ from unilab.tasks.gym.half_cheetah import HalfCheetah, Steps
 from unilab.tasks.gym.hopper import Hopper
 from unilab.tasks.gym.runner import Runner
 from unilab.tasks.gym.walker2d import Walker2d
-
-_MAX_PITCH = 0.8  # rad. A galloping cheetah stays within half of this
+from unilab.tasks.parts import Positive
 
 _Entry = tuple[str, int]
 """A field of `MjData`, and a place in it once it is flattened."""
@@ -99,14 +98,16 @@ def _local_view(
 
 
 class HalfCheetah2x3(SplitRunner, HalfCheetah):
-    """Independent learners would settle on hopping on one leg, or on a flip. So those end a short episode."""
-
     agent_joints = ("bthigh", "bshin", "bfoot"), ("fthigh", "fshin", "ffoot")
 
     short_episodes_until: Steps = 4000
+    max_pitch: Positive | None = 0.8
+    """In rad. Rearing further ends a short episode, or independent learners would settle on hopping on one leg."""
 
     def terminations(self, sim: Sim) -> dict[str, Tensor]:
-        return {"reared": (sim.qpos[:, 2].abs() > _MAX_PITCH) & self.is_starting_out(sim)}
+        if not (self.max_pitch and self.short_episodes_until):
+            return {}
+        return {"reared": (sim.qpos[:, 2].abs() > self.max_pitch) & self.is_starting_out(sim)}
 
 
 class Hopper3x1(SplitRunner, Hopper):
