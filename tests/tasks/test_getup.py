@@ -99,6 +99,6 @@ def test_the_envs_own_episode_length_keeps_the_symmetry():
     assert env.task.mirror_symmetry(env.sim) is not None
 
 
-def test_an_episode_too_short_for_success_is_refused():
-    with pytest.raises(unilab.ConfigError, match=r"max_episode_seconds=0\.3"):
-        make({"max_episode_seconds": 0.3})
+def test_an_episode_too_short_for_success_is_pointed_out(caplog):
+    make({"max_episode_seconds": 0.3})
+    assert "No episode of 0.3 s can succeed" in caplog.text

@@ -19,9 +19,9 @@ def own_draws(device: torch.device, seed: int | None = None, with_torch: bool = 
             random.seed(seed)
             np.random.seed(seed % 2**32)
         if seed is not None and with_torch:
-            torch.default_generator.manual_seed(seed)
+            torch.default_generator.manual_seed(seed % 2**64)
             for gpu in gpus:
-                torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
+                torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed % 2**64).get_state(), gpu)
         yield
     finally:
         random.setstate(pythons)

@@ -30,7 +30,7 @@ class TrainCfg:
     video_seconds: Annotated[float, Field(gt=0, le=600)]
     wandb: str | None
     init_from: str | None = None
-    ease_in: Annotated[int, Field(ge=0)] | None = 0
+    ease_in: Annotated[int, Field(ge=0, le=2**60)] | None = 0
     """The iterations in which `sim.difficulty` rises to 1. None until the env is built, if the task is to say."""
     eval_interval: Count | None = None
     eval_episodes: Annotated[Count, Field(le=10**6)] = 100

@@ -3,6 +3,7 @@
 To change more than a term or two, copy this file: unilab train task=my_getup.py:Getup
 """
 
+import logging
 import math
 from typing import Annotated, Any, ClassVar
 
@@ -15,6 +16,8 @@ from unilab import ConfigError, Sim, Symmetry
 from unilab.robots import Actions, JointAction
 from unilab.tasks import parts
 from unilab.tasks.parts import Inferred, Positive
+
+log = logging.getLogger(__name__)
 
 MAX_ACTION = 6.0  # action scales
 # The most that is added to a reading either way, in its own units, and the part of that which is always there.
@@ -80,10 +83,7 @@ class Getup(parts.LeggedTask):
         scales = {name: x for name, x in scales.items() if name not in self.wheels}  # whose servos brake them
         self.fill_in(joints=list(scales), action_scale=scales)
         if self.max_episode_seconds and self.max_episode_seconds < STILL_SECONDS:
-            raise ConfigError(
-                f"In task.max_episode_seconds={self.max_episode_seconds:g}, no robot can stand still for the "
-                f"{STILL_SECONDS} s that success takes. Raise it."
-            )
+            log.warning("No episode of %g s can succeed. Raise task.max_episode_seconds.", self.max_episode_seconds)
         self.fill_in(max_episode_seconds=self.max_episode_seconds or (8.0 if is_biped else 4.0))
         return spec
 
