@@ -1,6 +1,9 @@
 """Torch-first training environments over MuJoCo Warp."""
 
+import os
+import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -28,6 +31,10 @@ if TYPE_CHECKING:
     from unilab.learning.train import Progress, Run, train
 
 __version__ = "0.1.0"
+
+# Importing MuJoCo then loads OSMesa's LLVM. Torch's Triton, which has its own, crashes the process if it comes second.
+if os.getenv("MUJOCO_GL", "").lower() == "osmesa" and find_spec("triton") and "mujoco" not in sys.modules:
+    import_module("triton")
 
 __all__ = [
     "Actuator",

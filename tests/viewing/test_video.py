@@ -1,3 +1,4 @@
+import ctypes.util
 import subprocess
 from pathlib import Path
 
@@ -6,7 +7,7 @@ import psutil
 import pytest
 
 import unilab
-from support import cli, cli_error, require_gl, video_frames
+from support import cli, cli_error, python, require_gl, video_frames
 
 QUICK = ("backend=cpu", "env.num_envs=8", "iterations=2", "run_dir=run")
 
@@ -28,6 +29,15 @@ def test_a_video_needs_no_display_and_training_leaves_clips_and_curves(capsys):
     assert len(frames) == 20 and all(frame.std() > 5 for frame in frames)
     assert not np.array_equal(frames[0], frames[-1])
     assert np.median(frames[0]) > 100  # daylight, and no black sky
+
+
+@pytest.mark.slow
+def test_a_run_exports_where_the_user_has_chosen_osmesa(capsys):
+    if not ctypes.util.find_library("OSMesa"):
+        pytest.skip("needs OSMesa")
+    cli(capsys, "train", *QUICK)
+    python("-m", "unilab", "export", "run", MUJOCO_GL="osmesa")
+    assert Path("run/policy.onnx").stat().st_size > 1000
 
 
 def test_the_users_choice_of_gl_is_kept_and_without_gl_only_video_is_refused(capsys, monkeypatch):
