@@ -96,9 +96,10 @@ def test_a_walker_gets_its_own_noise_and_the_same_commands():
 
 
 @pytest.mark.slow
-def test_margins_hold_no_chatter_of_a_saturated_servo():
+@pytest.mark.parametrize("options", [{}, {"motors": {"max_speed": 100}}])
+def test_margins_hold_no_chatter_of_a_saturated_servo(options):
     menagerie("franka_emika_panda")
-    run = tiny_run("reach", {"robot": "menagerie:franka_emika_panda"}, iterations=0)
+    run = tiny_run("reach", {"robot": "menagerie:franka_emika_panda"} | options, iterations=0)
     usual, fine = (
         unilab.robustness(run, 1, x, max_episode_seconds=0.3)["margins"]["joint7"] for x in ({}, {"sim_dt": 2e-4})
     )

@@ -27,6 +27,7 @@ from unilab.robots import anatomy
 from unilab.robots.actuators import torque_limits
 from unilab.robots.armature import MOST_DAMPING
 from unilab.robots.drives import drives
+from unilab.robots.motors import DAMPING_COLUMN
 
 _FINE_STEP, _MAX_REFINEMENT = 0.005, 10  # s, and parts of a step
 _PUSH_SECONDS = 4.0
@@ -117,7 +118,9 @@ def _calm_step(model: mujoco.MjModel) -> float:
     """With a longer one, a servo that has saturated goes on swinging from limit to limit, which no real one does."""
     steps = []
     for joint, drive in drives(model).items():
-        kd = -model.actuator_biasprm[drive.actuator, 2] * drive.gear**2
+        servo = model.actuator(drive.actuator)
+        is_dc = servo.gaintype[0] == mujoco.mjtGain.mjGAIN_DCMOTOR
+        kd = (servo.gainprm[DAMPING_COLUMN] if is_dc else -servo.biasprm[2]) * drive.gear**2
         if kd > 0 and np.isfinite(torque_limits(model, joint, drive.actuator, drive.gear)).any():
             steps.append(MOST_DAMPING / (kd * model.dof_invweight0[model.jnt_dofadr[joint]]))
     return float(min(steps, default=math.inf))
