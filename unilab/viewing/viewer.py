@@ -65,7 +65,7 @@ class Viewer:
 
         self.server = viser.ViserServer(host, port, label="unilab", verbose=False)
         self.port = self.server.get_port()
-        self.url = f"http://{host}:{self.port}"
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
         self._add_controls(self.server.gui, reset)
         self.geoms = GeomLayer(self.server.scene, self.model)
         with self.geoms.taken_over():
