@@ -1,5 +1,7 @@
 """A task made of two functions, and the same state in plain MuJoCo."""
 
+from pathlib import Path
+
 import mujoco
 import torch
 
@@ -125,3 +127,27 @@ def humanoid_urdf(velocity=30):
             )
             parent = name
     return f'<robot name="humanoid">{"".join(parts)}</robot>'
+
+
+def hand(euler="0 0 0", fingers=4, scale=1.0, wrist=False):
+    """Fingers of 8 cm point along x from a flat palm, and curl towards z. The last is a thumb, which points along y."""
+
+    def sized(*numbers):
+        return " ".join(f"{scale * x:g}" for x in numbers)
+
+    def finger(index, place, turn):
+        link = '<body name="f{0}_{1}" pos="{2}" {3}><joint name="f{0}_{1}" axis="0 -1 0" range="-0.2 1.8"/>'
+        link += f'<geom type="capsule" fromto="0 0 0 {sized(0.04, 0, 0)}" size="{sized(0.008)}"/>'
+        return link.format(index, 0, sized(*place), turn) + link.format(index, 1, sized(0.04, 0, 0), "") + "</body>" * 2
+
+    places = [((0.04, 0.025 * (i - 1), 0), "") for i in range(fingers - 1)] + [((-0.02, 0.04, 0), 'euler="0 0 1.57"')]
+    joints = [f"f{i}_{k}" for i in range(fingers) for k in range(2)] + ["wrist"] * wrist
+    Path("hand.xml").write_text(
+        f"""<mujoco><compiler angle="radian"/><default><joint damping="0.01"/></default><worldbody>
+        <body name="arm" pos="0.1 0.2 0.3" euler="{euler}"><geom size="0.005" pos="{sized(-0.06, 0, -0.02)}"/>
+        <body name="plate">{'<joint name="wrist" axis="1 0 0" range="-1 1"/>' * wrist}
+        <geom type="box" size="{sized(0.04, 0.04, 0.008)}"/>{"".join(finger(i, *x) for i, x in enumerate(places))}
+        </body></body></worldbody><actuator>
+        {"".join(f'<position joint="{x}" kp="{20 if x == "wrist" else 1}"/>' for x in joints)}</actuator></mujoco>"""
+    )
+    return {"robot": "hand.xml"}

@@ -15,7 +15,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import pytest
-from robot_support import limbs_urdf
+from robot_support import hand, limbs_urdf
 
 from motion_support import clip_options, csv_text, npz_arrays, rows_of
 from support import PAGES, ROOT, finish, menagerie, python, require_gl, start
@@ -53,7 +53,9 @@ def blocks(page):
 def readers_files(monkeypatch):
     """What the pages ask a reader to bring."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    shutil.copytree(ROOT / "examples", "examples")
+    for folder in ("examples", "benchmarks"):
+        shutil.copytree(ROOT / folder, folder)
+    shutil.copy(hand()["robot"], "my_hand.xml")
     shutil.copy(ROOT / "unilab/tasks/models/quadruped.xml", "my_robot.xml")
     shutil.copy(ROOT / "unilab/tasks/models/arm.xml", "my_arm.xml")
     for path, limbs in {"my_dog/urdf/dog.urdf": 4, "my_arm/urdf/arm.urdf": 1, "my_arm.urdf": 1}.items():
@@ -74,9 +76,10 @@ def save(path, text):
 def bring_real_robots(text):
     presets = {r"go1\w*": "unitree_go1", r"go2\w*": "unitree_go2", r"g1\w*": "unitree_g1", "lift": "franka_emika_panda"}
     names = re.findall(r"menagerie:(\w+)", text) + [x for task, x in presets.items() if re.search(f"task={task}", text)]
-    folders = {name: menagerie(name) for name in names}
+    for name in names:
+        menagerie(name)
     if "dance.csv" in text:
-        g1 = mujoco.MjSpec.from_file(str(folders["unitree_g1"] / "g1.xml"))
+        g1 = mujoco.MjSpec.from_file(str(menagerie("unitree_g1") / "g1.xml"))
         save("dance.csv", csv_text(rows_of(np.tile(g1.keys[0].qpos, (30, 1)))))
         for name in ("a", "b"):
             save(f"clips/{name}.csv", Path("dance.csv").read_text())
