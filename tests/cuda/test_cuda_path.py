@@ -11,6 +11,7 @@ from support import assert_same_training, checkpoint, cli, cli_error, presets, r
 from unilab.cli.arguments import read_settings
 from unilab.cuda.pretend import PretendGpu
 from unilab.diagnostics.check.pretend_backend import PretendGpuBackend
+from unilab.tasks.cartpole import Cartpole
 
 pytest.importorskip("mujoco_warp")
 pytestmark = pytest.mark.filterwarnings("error:Cannot replay")
@@ -133,3 +134,20 @@ def test_every_shipped_task_steps_from_graphs_with_no_wait(name, engine):
         assert not gpu.waits and steps[0].reward.is_cuda
         assert any(step.truncated.any() for step in steps)
         env.close()
+
+
+@pytest.mark.slow
+def test_a_part_that_draws_in_its_hooks_is_replayed_and_draws_anew():
+    class Drawing(Cartpole):
+        def setup(self, sim):
+            super().setup(sim)
+            self.by_step, self.by_episode = sim.buffer("by_step"), sim.buffer("by_episode")
+            sim.after_physics(lambda: self.by_step.copy_(sim.uniform(0.0, 1.0, sim.num_envs)))
+            sim.after_reset(lambda mask: self.by_episode.add_(mask * sim.uniform(0.0, 1.0, sim.num_envs)))
+
+    with PretendGpu():
+        env, steps, episodes = unilab.make(Drawing, num_envs=2, graphs="on", max_episode_seconds=0.1), set(), set()
+        for _ in range(12):
+            env.step(torch.zeros(2, 1, device=env.device))
+            steps.add(float(env.task.by_step[0])), episodes.add(float(env.task.by_episode[0]))
+    assert len(steps) > len(episodes) > 1

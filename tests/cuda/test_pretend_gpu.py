@@ -111,6 +111,12 @@ def test_a_wait_spoils_a_capture(pretend):
         x.item()
 
 
+def test_a_graph_cannot_hold_a_draw_from_a_generator_of_ones_own(pretend):
+    generator, x = torch.Generator("cuda"), torch.ones(1, device="cuda")
+    with pytest.raises(RuntimeError, match="generator"), torch.cuda.graph(torch.cuda.CUDAGraph(), torch.cuda.Stream()):
+        x.uniform_(generator=generator)
+
+
 def leave_a_graph_as_garbage():
     cycle = [torch.cuda.CUDAGraph()]
     cycle.append(cycle)

@@ -125,6 +125,8 @@ class PretendGpu(CudaRules):
         generator = None if self._unruled else kwargs.get("generator")
         if generator is not None and isinstance(generator, Generator) == (gpu is None):
             self.report(Violation("wrong device", "the generator is on another device than the tensor", raises=True))
+        if isinstance(generator, Generator) and self.runtime.capturing:
+            raise RuntimeError("Attempt to increase offset for a CUDA generator not in capture mode.")
         copies = func in FROM_HOST_VALUES and gpu is not None
         if copies and not any(isinstance(x, Tensor) and self.on_gpu(x) for x in args[func is Tensor.new_tensor :]):
             result = func(*args, **kwargs)  # which may share the caller's memory

@@ -108,8 +108,7 @@ class TaskProgram:
         """What follows physics in a step that ends no episode."""
         context, task, no = self._stepper.context, self._stepper.task, torch.zeros(1, dtype=torch.bool)
         context.episode_step.add_(1)
-        for update in context.after_physics:
-            self._call("measure", lambda _, update=update: update())
+        self._call("measure", lambda _: context.run_hooks("after_physics"))
         self._call("measure", task.measure)
         for phase in ("terminations", "truncations", "rewards", "metrics"):  # any of which may change a buffer
             if callable(method := getattr(task, phase)):
@@ -121,8 +120,7 @@ class TaskProgram:
         for buffer in self._buffers.values():
             buffer.zero_()
         context.call("reset", self._stepper.task.reset, yes.clone())
-        for start in context.after_reset:
-            start(yes)
+        context.run_hooks("after_reset", yes)
 
     def _call(self, phase: str, method: Callable[..., object], *args: object) -> Any:
         self._phase = phase

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -82,6 +82,15 @@ class StepContext:
             self._phase = None
         self.check_views(phase)
         return result
+
+    def run_hooks(self, name: Literal["after_physics", "after_reset"], *args: Tensor) -> None:
+        """They too draw from a stretch of the block, since a graph cannot hold a draw from the generator."""
+        self.random.enter(name)
+        try:
+            for hook in getattr(self, name):
+                hook(*args)
+        finally:
+            self.random.enter(None)
 
     @property
     def is_dry_run(self) -> bool:

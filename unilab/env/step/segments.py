@@ -113,8 +113,7 @@ class Segments:
         self._total_steps += 1
         diverged = context.backend.diverged
 
-        for update in context.after_physics:
-            update()
+        context.run_hooks("after_physics")
         context.call("measure", task.measure)
         # A term may be a buffer or a view that a later method changes, so each is copied as soon as it is returned.
         reasons = self._terms("terminations")
@@ -199,8 +198,7 @@ class Segments:
             torch.where(self.ended, delay, self._delay, out=self._delay)
         self._context.written.clear()
         self._context.call("reset", self._task.reset, self.ended.clone())
-        for start in self._context.after_reset:
-            start(self.ended)
+        self._context.run_hooks("after_reset", self.ended)
         self.servo_start.apply(self.ended)
 
     def rest_servos(self) -> None:
