@@ -7,6 +7,7 @@ import unilab
 from support import presets, training_config
 from unilab.cli.arguments import read_settings
 from unilab.config.resolver import resolve_training
+from unilab.tasks.velocity import Velocity
 
 
 def test_tuned_settings_follow_the_backend_and_yield_to_the_command_line(monkeypatch):
@@ -15,6 +16,14 @@ def test_tuned_settings_follow_the_backend_and_yield_to_the_command_line(monkeyp
     on_gpu = training_config(["task=go1", "algo.gamma=0.5", "task.kd=1e-3"], None)
     assert (on_cpu.env.num_envs, on_gpu.env.num_envs) == (256, 2048)
     assert (on_gpu.algo.gamma, on_gpu.task.kd, on_gpu.task.kp) == (0.5, 0.001, on_cpu.task.kp)
+
+
+def test_make_gives_a_class_the_task_settings_of_the_preset_that_it_names():
+    class OnRoughGround(Velocity):
+        preset = "go1_rough"
+
+    env = unilab.make(OnRoughGround, {"robot": Velocity.robot, "swing_height": 0.05}, num_envs=1, backend="cpu")
+    assert (env.task.terrain.levels, env.task.height_scan, env.task.swing_height) == (3, True, 0.05)
 
 
 @pytest.fixture

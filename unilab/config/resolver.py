@@ -72,9 +72,11 @@ def combined(*layers: Mapping[str, Any]) -> Settings:
 
 def resolve_env(task: TaskChoice, task_options: Mapping[str, Any], env: Settings) -> tuple[TaskSettings, EnvCfg]:
     """For `unilab.make`, which leaves out `tuned`."""
-    cfg, presets = env_cfg(env, ""), Presets()
-    layers = presets.layers("task", task) if isinstance(task, str) and task in presets.names("task") else []
-    return create(find_task(task).template, combined(*layers, {"task": task_options})["task"]), cfg
+    cfg, presets, source = env_cfg(env, ""), Presets(), find_task(task)
+    named_by_class = source.task_class.preset if isinstance(source.template, type) else None
+    name = task if isinstance(task, str) and task in presets.names("task") else named_by_class
+    layers = presets.layers("task", name) if name else []
+    return create(source.template, combined(*layers, {"task": task_options})["task"]), cfg
 
 
 def resolve_training(

@@ -47,7 +47,7 @@ class TaskSettings(Configurable):
     randomize: list[Randomize] = dataclasses.field(default_factory=list)
 
     preset: ClassVar[str | None] = None
-    """The shipped preset whose training settings it starts from. By default, that of its nearest shipped base."""
+    """The shipped preset whose settings it starts from. By default, that of its nearest shipped base."""
 
     def fill_in(self, **inferred: object) -> None:
         """For `build`: give settings the values that were inferred. A run stores what was given beside them."""
