@@ -10,6 +10,7 @@ import torch
 import unilab
 from legged_support import biped, hexapod
 from support import ROOT, assert_same, cli, constant, host_reads, only, python, random_actions, rollout, tiny_run
+from unilab.env.torch_env import stepper_of
 
 CALM = {"noise": 0, "randomize": []}
 
@@ -34,6 +35,22 @@ def test_episodes_start_lying_on_the_ground_in_many_ways(robot):
         assert ups[-1] < 0.9 or data.qpos[2] < 0.75 * env.task.height
     assert min(ups) < (-0.9 if len(env.task.feet) > 2 else 0) and np.ptp(ups) > 0.5
     assert np.mean(np.abs(depths) < 0.01) > 0.9 and not env.sim.qvel.any()
+
+
+def test_the_harness_rights_and_lifts_a_tilted_robot_only_while_training_eases_in():
+    env = make(num_envs=3)
+    sim, weight, everyone = env.sim, 9.81 * env.sim.model.body_mass.sum(), torch.ones(3, dtype=torch.bool)
+
+    def wrench(roll, difficulty):
+        stepper_of(env).context.difficulty.fill_(difficulty)
+        sim.write("qpos", torch.tensor([0, 0, 2, np.cos(roll / 2), np.sin(roll / 2), 0, 0]), everyone, joint=root)
+        env.step(constant(env, 0))
+        return sim.qfrc_applied[:, :6].numpy().copy()
+
+    root = env.task.root_joint(sim)
+    full = weight * np.array([0, 0, 0.6, -0.4 * env.task.height, 0, 0])
+    np.testing.assert_allclose(wrench(1.0, 0), np.outer([0, 0.5, 1], full), atol=0.01 * weight)
+    assert not wrench(3.0, 0).any() and not wrench(1.0, 1).any()
 
 
 def test_another_seed_meets_other_falls():
@@ -90,7 +107,7 @@ def test_it_exports_as_a_controller_that_starts_as_the_robot_lies():
 
 @pytest.mark.release
 def test_the_shipped_quadruped_learns_to_get_up(capsys):
-    cli(capsys, "train", "task=getup", "backend=cpu", "iterations=400", "run_dir=run")
+    cli(capsys, "train", "task=getup", "backend=cpu", "run_dir=run")
     assert cli(capsys, "eval", "run", "env.seed=1")["metrics"]["success"] > 0.7
 
 
