@@ -1,10 +1,10 @@
-# Unitree's Go2 on stairs of up to 12 cm, with a height scan and a curriculum.
+# Unitree's Go2 on stairs, with a height scan and a curriculum.
 defaults: [velocity, _self_]
 
 task:
   robot: menagerie:unitree_go2
   pose: {.*thigh.*: 0.75, .*calf.*: -1.45}  # taller, so that its chin clears the next step
-  terrain: {kinds: [stairs_up, stairs_down], levels: 4}
+  terrain: {kinds: [stairs_up, stairs_down], levels: 5, stair_height: 0.14}  # a margin over the 12 cm that it is for
   height_scan: true
   scan_grid: {ahead: [-0.4, 0.6, 11], left: [-0.3, 0.3, 5]}
   forward_speed: [-0.4, 0.8]
@@ -17,7 +17,15 @@ task:
 
 tuned:
   cpu:
-    iterations: 2500
-    env: {obs_history: 2}
-    ppo: {reward_scale: 0.015, gamma: 0.985, critic_learning_rate: 2.0e-3, entropy_coef: 0.01}
+    iterations: 650
+    ease_in: 45
+    env: {num_envs: 1024, obs_history: 2}  # falls are rare, and a small batch has too few of them
+    ppo:
+      epochs: 4
+      reward_scale: 0.015
+      gamma: 0.985
+      critic_learning_rate: 2.0e-3
+      desired_kl_decay: 600
+      entropy_coef: 0.01
+      entropy_half_life: 250
     distill: {init_std: 0.35}  # with more noise the student stumbles, and sees how the teacher recovers
