@@ -9,7 +9,19 @@ import torch
 
 import unilab
 from legged_support import biped, hexapod
-from support import ROOT, assert_same, cli, constant, host_reads, only, python, random_actions, rollout, tiny_run
+from support import (
+    ROOT,
+    assert_same,
+    cli,
+    constant,
+    host_reads,
+    menagerie,
+    only,
+    python,
+    random_actions,
+    rollout,
+    tiny_run,
+)
 from unilab.env.torch_env import stepper_of
 
 CALM = {"noise": 0, "randomize": []}
@@ -50,7 +62,7 @@ def test_the_harness_rights_and_lifts_a_tilted_robot_only_while_training_eases_i
     root = env.task.root_joint(sim)
     full = weight * np.array([0, 0, 0.6, -0.4 * env.task.height, 0, 0])
     np.testing.assert_allclose(wrench(1.0, 0), np.outer([0, 0.5, 1], full), atol=0.01 * weight)
-    assert not wrench(3.0, 0).any() and not wrench(1.0, 1).any()
+    assert not wrench(1.0, 1).any()
 
 
 def test_another_seed_meets_other_falls():
@@ -106,9 +118,10 @@ def test_it_exports_as_a_controller_that_starts_as_the_robot_lies():
 
 
 @pytest.mark.release
-def test_the_shipped_quadruped_learns_to_get_up(capsys):
-    cli(capsys, "train", "task=getup", "backend=cpu", "run_dir=run")
-    assert cli(capsys, "eval", "run", "env.seed=1")["metrics"]["success"] > 0.7
+def test_go2_learns_to_get_up(capsys):
+    menagerie("unitree_go2")
+    cli(capsys, "train", "task=getup", "task.robot=menagerie:unitree_go2", "backend=cpu", "run_dir=run")
+    assert cli(capsys, "eval", "run", "env.seed=1")["metrics"]["success"] > 0.9
 
 
 def test_the_envs_own_episode_length_keeps_the_symmetry():

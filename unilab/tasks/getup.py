@@ -36,7 +36,7 @@ POSE_TOLERANCE = 0.3  # rad on average, at which `pose` falls to 37%
 CALM_TOLERANCE = 1.0  # rad/s of the joints, likewise
 EASY_SHARE = 0.7  # of a limit of torque or speed, beyond which `strain` costs
 ITERATIONS, BIPED_ITERATIONS = 900, 6400
-EASE_IN = 0.7  # of those, with a harness. A robot that has never stood may settle for leaning on its side
+EASE_IN = 0.5  # of those, with a harness. A robot that has never stood may settle for leaning on its side
 
 
 class Getup(parts.LeggedTask):

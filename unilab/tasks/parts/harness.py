@@ -8,12 +8,11 @@ from unilab.robots.rotations import unrotate
 from unilab.tasks.parts.legged_task import LeggedTask
 
 _LIFT, _TURN = 0.6, 0.4  # of the robot's weight, and of that times its height
-_MOST_TILT = 1.7  # rad. A robot that is helped off its back learns to wait for that
 _FULL_TURN = 0.5  # rad of tilt, under which the torque falls to zero
 
 
 class Harness:
-    """For `setup`. It turns the base upright and lifts it, in each env by another share, once it is off its back.
+    """For `setup`. It turns the base upright and lifts it, in each env by another share.
 
     It lets go as `sim.difficulty` rises to 1, so it acts only while a training eases in.
 
@@ -40,4 +39,4 @@ class Harness:
         tilt = (up * self._top).sum(dim=1, keepdim=True).clamp(-1, 1).acos()
         torque = self._torque * (tilt / _FULL_TURN).clamp(max=1) * axis
         wrench = torch.cat([self._force.expand_as(up), torque], dim=1)
-        self._sim.write("qfrc_applied", self.share * (tilt < _MOST_TILT) * wrench, self._everywhere, joint=self._root)
+        self._sim.write("qfrc_applied", self.share * wrench, self._everywhere, joint=self._root)
