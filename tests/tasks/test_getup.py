@@ -22,7 +22,6 @@ from support import (
     rollout,
     tiny_run,
 )
-from unilab.env.torch_env import stepper_of
 
 CALM = {"noise": 0, "randomize": []}
 
@@ -47,22 +46,6 @@ def test_episodes_start_lying_on_the_ground_in_many_ways(robot):
         assert ups[-1] < 0.9 or data.qpos[2] < 0.75 * env.task.height
     assert min(ups) < (-0.9 if len(env.task.feet) > 2 else 0) and np.ptp(ups) > 0.5
     assert np.mean(np.abs(depths) < 0.01) > 0.9 and not env.sim.qvel.any()
-
-
-def test_the_harness_rights_and_lifts_a_tilted_robot_only_while_training_eases_in():
-    env = make(num_envs=3)
-    sim, weight, everyone = env.sim, 9.81 * env.sim.model.body_mass.sum(), torch.ones(3, dtype=torch.bool)
-
-    def wrench(roll, difficulty):
-        stepper_of(env).context.difficulty.fill_(difficulty)
-        sim.write("qpos", torch.tensor([0, 0, 2, np.cos(roll / 2), np.sin(roll / 2), 0, 0]), everyone, joint=root)
-        env.step(constant(env, 0))
-        return sim.qfrc_applied[:, :6].numpy().copy()
-
-    root = env.task.root_joint(sim)
-    full = weight * np.array([0, 0, 0.6, -0.4 * env.task.height, 0, 0])
-    np.testing.assert_allclose(wrench(1.0, 0), np.outer([0, 0.5, 1], full), atol=0.01 * weight)
-    assert not wrench(1.0, 1).any()
 
 
 def test_another_seed_meets_other_falls():

@@ -31,12 +31,10 @@ MAX_POSE_ERROR = 0.15  # rad, on average
 MAX_SPEED, MAX_SPIN = 0.1, 0.5  # m/s and rad/s, of the base
 STILL_SECONDS = 0.5
 
-TILT_TOLERANCE = 0.4  # rad, at which the later stages pay 37%. With more, it pays to stay propped up on one side
 POSE_TOLERANCE = 0.3  # rad on average, at which `pose` falls to 37%
 CALM_TOLERANCE = 1.0  # rad/s of the joints, likewise
 EASY_SHARE = 0.7  # of a limit of torque or speed, beyond which `strain` costs
 ITERATIONS, BIPED_ITERATIONS = 900, 6400
-EASE_IN = 0.5  # of those, with a harness. A robot that has never stood may settle for leaning on its side
 
 
 class Getup(parts.LeggedTask):
@@ -91,13 +89,11 @@ class Getup(parts.LeggedTask):
 
     def setup(self, sim: Sim) -> None:
         self.training_iterations = BIPED_ITERATIONS if len(self.feet) <= 2 else ITERATIONS
-        self.ease_in_iterations = round(EASE_IN * self.training_iterations)
         self.body, self.ground = self.standing_robot(sim), parts.HeightMap(sim, self.void_depth)
         self._driven, self._imu = self.body.joints(*self.joints), parts.Imu(sim)
         self._actions = Actions(JointAction(self._driven, "raw", 1.0, clip=math.inf))
         self.num_actions, self.action_limit = len(self.joints), MAX_ACTION
         self.contacts, self._start = parts.Feet(sim).contacts, parts.FallenStart(sim, self, self.ground)
-        self._harness = parts.Harness(sim, self)
 
         self._scale, self._kp, self._kd = (sim.tensor(self.by_joint(x)) for x in (self.action_scale, self.kp, self.kd))
         self._max_torque = self._driven.torque_limits.abs().amin(dim=0)
@@ -142,13 +138,13 @@ class Getup(parts.LeggedTask):
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         """Each stage pays only once the one before it is reached: turn over, rise, take the pose, and keep still."""
-        turned, rise = (-(self._tilt() / TILT_TOLERANCE).square()).exp(), self._rise().clamp(0, 1)
+        turned, rise = self._imu.up[:, 2].clamp(min=0).square(), self._rise().clamp(0, 1)
         risen = turned * (2 * rise - 1).clamp(min=0) * self.contacts.touching.float().mean(dim=1)
         unrest = self._driven.velocity.abs().mean(dim=1) + self._imu.gyro.norm(dim=1)
         return {
             "upright": 1 - self._tilt() / math.pi,
             "height": turned * rise,
-            "pose": (turned + risen) / 2 * (-self._pose_error() / POSE_TOLERANCE).exp(),
+            "pose": risen * (-self._pose_error() / POSE_TOLERANCE).exp(),
             "calm": risen * (-unrest / CALM_TOLERANCE).exp(),
             "action_rate": -(sim.action - sim.last_action).square().mean(dim=1),
             "strain": -(self._load - EASY_SHARE).clamp(0, 1).square().sum(dim=(1, 2)),
@@ -159,13 +155,10 @@ class Getup(parts.LeggedTask):
         stands = self._still_steps >= round(STILL_SECONDS / sim.dt)
         return {"success": stands & ~self._was_over, "stands": stands, "over_limit": self._was_over}
 
-    def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
-        self._harness.pull()
-
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
         sensed = self._sense(sim)
         privileged = {"velocity": self._imu.velocity, "height": self._rise(), "foot_contacts": self.contacts.touching}
-        return {"policy": self._noise.add(sensed), "critic": sensed | privileged | {"harness": self._harness.share}}
+        return {"policy": self._noise.add(sensed), "critic": sensed | privileged}
 
     def _sense(self, sim: Sim) -> dict[str, Tensor]:
         """What a real robot has."""

@@ -16,7 +16,6 @@ from unilab.tasks.parts.fallen_start import FallenStart
 from unilab.tasks.parts.feet import Feet
 from unilab.tasks.parts.gait import Gait
 from unilab.tasks.parts.hand_task import HandTask
-from unilab.tasks.parts.harness import Harness
 from unilab.tasks.parts.height_map import HeightMap
 from unilab.tasks.parts.height_scan import HeightScan, ScanGrid
 from unilab.tasks.parts.imu import Imu
@@ -40,7 +39,6 @@ __all__ = [
     "Feet",
     "Gait",
     "HandTask",
-    "Harness",
     "HeightMap",
     "HeightScan",
     "Imu",
