@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import unilab
-from support import cli, cli_error, python, require_gl, video_frames
+from support import cli, cli_error, menagerie, python, require_gl, video_frames
 
 QUICK = ("backend=cpu", "env.num_envs=8", "iterations=2", "run_dir=run")
 
@@ -68,3 +68,11 @@ def test_memory_levels_off():
     )
     print(f"resident: {resident[2000] / 1e6:.0f} MB at step 2,000 and {resident[20000] / 1e6:.0f} MB at 20,000")
     assert resident[20000] - resident[2000] < max(50e6, 0.05 * resident[2000])
+
+
+@pytest.mark.slow
+def test_a_randomised_robot_with_meshes_is_filmed(capsys):
+    require_gl(), menagerie("unitree_go2")
+    cli(capsys, "train", *QUICK[:2], "run_dir=run", "task=velocity", "task.robot=menagerie:unitree_go2", "iterations=0")
+    cli(capsys, "play", "run", "video=go2.mp4", "frames=2", "width=96", "height=64", "backend=cpu")
+    assert video_frames("go2.mp4")[1].std() > 5

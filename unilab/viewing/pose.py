@@ -20,7 +20,7 @@ def copy_pose(env: "TorchEnv", index: int) -> "dict[str, Tensor]":
     from unilab.env.torch_env import stepper_of
 
     fields = {name: getattr(env.sim, name) for name in _STATE}
-    fields |= {name: env.sim.param(name) for name in stepper_of(env).randomizer.varied}
+    fields |= {name: env.sim.param(name) for name in stepper_of(env).randomizer.written}
     return {name: values[index].clone() for name, values in fields.items()}
 
 

@@ -44,7 +44,9 @@ class Randomizer:
         self._derived: set[str] = set()
         settings = cfg.randomize or []
         terms = [resolve(setting, settings, sim) for setting in settings]
-        for name in _fields(terms):
+        self.written = _fields(terms)
+        """The fields that were drawn or set, without the constants that followed."""
+        for name in self.written:
             if not backend.has_param(name):
                 raise ConfigError(f"backend={cfg.backend} cannot randomize {name}. Drop that, or use backend=mujoco.")
         generator = torch.Generator().manual_seed(rank_seed(cfg.seed, stream=1))
@@ -98,7 +100,7 @@ class Randomizer:
         except RuntimeError:
             raise ConfigError(f"{name} needs the shape {tuple(shape)}, not {tuple(values.shape)}.") from None
         require_possible(name, rows.cpu().numpy(), model)
-        self._fields = list(dict.fromkeys([*self._fields, name]))
+        self._fields, self.written = (list(dict.fromkeys([*x, name])) for x in (self._fields, self.written))
         inputs = [x for x in self._fields if x in mujoco.MjModel._setconst_inputs] if is_input else []
         new = {x: backend.param(x).flatten(1).clone() for x in inputs} | {name: rows}
         new |= self._constants(new, probes=shape[0]) if is_input else {}
