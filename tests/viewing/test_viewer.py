@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import functools
 import io
@@ -6,6 +7,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -120,6 +122,22 @@ def test_a_clip_and_a_time_are_chosen_in_a_browser():
         page.locator('[role=slider][aria-valuenow="1.5"]').wait_for()
         press(page, "Reset")
         page.locator('[role=slider][aria-valuemax="1.5"][aria-valuenow="0"]').wait_for()
+
+
+@pytest.mark.parametrize(
+    ("order", "place"), [("clip time", "at 1.0"), ("clip time reset", "at 0.0"), ("time clip", "at 0.0")]
+)
+def test_controls_that_are_used_between_two_frames_take_effect_in_their_order(order, place):
+    env = unilab.make("tracking", num_envs=2, backend="cpu", task_options=save_library())
+    module, resets = pytest.importorskip("unilab.viewing.viewer"), []
+    with contextlib.closing(module.Viewer(env, list, lambda: resets.append(env.reset()), "127.0.0.1", 0)) as viewer:
+        reset = next(x for x in viewer.server.gui._gui_input_handle_from_uuid.values() if x.label == "Reset")
+        controls = {"clip": (viewer.clips.clip, "other"), "time": (viewer.clips.time, 1.0), "reset": (reset, True)}
+        for control, value in map(controls.get, order.split()):
+            event = SimpleNamespace(client=True, target=SimpleNamespace(value=value))
+            asyncio.run(control._impl.update_cb[0](event))
+        viewer.update()
+        assert viewer.clips.place().startswith(f"other {place}") and len(resets) == len(order.split())
 
 
 @pytest.mark.parametrize("backend", ["cpu", "mjwarp"])

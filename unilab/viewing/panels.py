@@ -1,8 +1,9 @@
 """The viewer's controls. Each reads or changes the env only when the viewer's own thread calls it."""
 
 import math
+import queue
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, cast
 
 import mujoco
@@ -17,6 +18,27 @@ from unilab.viewing.pose import roaming_body, viewing_distance
 _FROM, _FOVY = np.array([0.47, -0.81, 0.34]), 55  # a free view's first direction, and its degrees
 
 
+class Requests:
+    """What was done on the page, in its order. viser keeps that order only for callbacks that are coroutines."""
+
+    def __init__(self) -> None:
+        self._waiting: queue.SimpleQueue[tuple[Callable[[Any], None], Any]] = queue.SimpleQueue()
+
+    def callback(self, action: Callable[[Any], None]) -> Callable[[viser.GuiEvent], Coroutine[None, None, None]]:
+        """For `on_click` or `on_update`. In `apply`, `action` gets the value that the user gave the control."""
+
+        async def note(event: viser.GuiEvent) -> None:
+            if event.client:  # and not the viewer itself
+                self._waiting.put((action, event.target.value))
+
+        return note
+
+    def apply(self) -> None:
+        while not self._waiting.empty():
+            action, value = self._waiting.get()
+            action(value)
+
+
 class Steering:
     """A slider for each command of a task that has `steer`, `command` and `command_ranges`."""
 
@@ -28,7 +50,7 @@ class Steering:
         with gui.add_folder("Commands"):
             self._is_on = gui.add_checkbox("Steer", False, hint="Off, the task draws its own commands.")
             self._sliders = [_slider(gui, name, *ends) for name, ends in zip(names, ranges, strict=True)]
-            gui.add_button("Stop").on_click(lambda _: self._stop())
+            gui.add_button("Stop").on_click(self._stop)
         for slider in self._sliders:
             slider.on_update(self._take_over)
 
@@ -44,14 +66,14 @@ class Steering:
             self._task.steer(None if wanted is None else torch.tensor(wanted, device=self._task.command.device))
         if wanted is None:
             for slider, value in zip(self._sliders, self._task.command[index].tolist(), strict=True):
-                if math.isfinite(value) and slider.value != round(value, 2) and not self._is_on.value:
+                if math.isfinite(value) and not self._is_on.value:
                     slider.value = round(value, 2)
 
-    def _take_over(self, event: viser.GuiEvent) -> None:
+    async def _take_over(self, event: viser.GuiEvent) -> None:
         if event.client:  # and not `update`
             self._is_on.value = True
 
-    def _stop(self) -> None:
+    async def _stop(self, _: viser.GuiEvent) -> None:
         self._is_on.value = True
         for slider in self._sliders:
             slider.value = 0.0
@@ -66,32 +88,27 @@ def _slider(gui: viser.GuiApi, name: str, low: float, high: float) -> viser.GuiS
 class ClipChoice:
     """A list of the task's clips, and a slider that shows the time in one and jumps to another."""
 
-    def __init__(self, gui: viser.GuiApi, playlist: Playlist, restart: Callable[[], None]) -> None:
-        self._playlist, self._restart, self._names = playlist, restart, list(playlist.seconds)
-        self._wanted: tuple[int, float] | None = None
+    def __init__(self, gui: viser.GuiApi, requests: Requests, playlist: Playlist, restart: Callable[[], None]) -> None:
+        self._playlist, self._restart, self._names, self._clip = playlist, restart, list(playlist.seconds), 0
         with gui.add_folder("Motion"):
             self.clip = gui.add_dropdown("Clip", self._names)
             self.time = gui.add_slider("Time, s", 0.0, self._length(self._names[0]), 0.1, 0.0)
-        self.clip.on_update(lambda event: self._want(event, 0.0))
-        self.time.on_update(lambda event: self._want(event, self.time.value))
+        self.clip.on_update(requests.callback(lambda name: self._jump(self._names.index(name), 0.0)))
+        self.time.on_update(requests.callback(lambda seconds: self._jump(self._clip, seconds)))
 
     def update(self, index: int) -> None:
-        wanted, self._wanted = self._wanted, None
-        if wanted:
-            self._playlist.play(*wanted)
-            self._restart()
-            self._playlist.play(wanted[0], 0.0)  # the episodes after that play all of it
         clip, seconds = (x[index].item() for x in self._playlist.place())
-        if not self._wanted:
-            self.clip.value = self._names[int(clip)]
-            self.time.max, self.time.value = self._length(self.clip.value), round(seconds, 1)
+        self._clip, self.clip.value = int(clip), self._names[int(clip)]
+        self.time.max, self.time.value = self._length(self._names[self._clip]), round(seconds, 1)
 
     def place(self) -> str:
         return f"{self.clip.value} at {self.time.value:.1f} of {self._playlist.seconds[self.clip.value]:.1f} s"
 
-    def _want(self, event: viser.GuiEvent, seconds: float) -> None:
-        if event.client:  # and not `update`
-            self._wanted = self._names.index(self.clip.value), seconds
+    def _jump(self, clip: int, seconds: float) -> None:
+        self._clip = clip
+        self._playlist.play(clip, seconds)
+        self._restart()
+        self._playlist.play(clip, 0.0)  # the episodes after that play all of it
 
     def _length(self, name: str) -> float:
         return math.ceil(10 * self._playlist.seconds[name]) / 10

@@ -2,7 +2,6 @@
 
 import copy
 import html
-import queue
 import time
 from collections import deque
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from mjviser import ViserMujocoScene
 
 from unilab.env.torch_env import TorchEnv, stepper_of
 from unilab.viewing.markers import copy_markers, shapes_of
-from unilab.viewing.panels import CameraChoice, ClipChoice, Steering, push
+from unilab.viewing.panels import CameraChoice, ClipChoice, Requests, Steering, push
 from unilab.viewing.plots import Plots
 from unilab.viewing.pose import copy_pose, roaming_body, set_pose
 from unilab.viewing.scene_layers import GeomLayer, GhostLayer, MarkerLayer
@@ -55,7 +54,7 @@ class Viewer:
     ) -> None:
         self._env, self._step, self._run, self._index = env, step, run, 0
         stepper_of(env).graphs.replays.clear()  # only an eager step shows each env's reward terms
-        self._requests: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._requests = Requests()
         self._paused, self._due, self._plots_due = False, time.monotonic(), 0.0
         self._step_times: deque[float] = deque(maxlen=_TIMED_STEPS)
         self.model = copy.copy(env.sim.model)
@@ -74,7 +73,7 @@ class Viewer:
 
     def _add_controls(self, gui: viser.GuiApi, reset: Callable[[], None]) -> None:
         def button(label: str, action: Callable[[], None]) -> viser.GuiButtonHandle:
-            (handle := gui.add_button(label)).on_click(lambda _: self._requests.put(action))
+            (handle := gui.add_button(label)).on_click(self._requests.callback(lambda _: action()))
             return handle
 
         env = self._env
@@ -96,7 +95,7 @@ class Viewer:
             button("Push", lambda: push(env, self._index, speed.value))
         self._steering = Steering(gui, env) if Steering.suits(env) else None
         playlist = env.task.playlist(env.sim)
-        self.clips = playlist and ClipChoice(gui, playlist, reset)
+        self.clips = playlist and ClipChoice(gui, self._requests, playlist, reset)
         self.plots = {
             kind: Plots(gui, title, env.dt) for kind, title in {"metric/": "Metrics", "reward/": "Rewards"}.items()
         }
@@ -128,8 +127,7 @@ class Viewer:
 
     def _apply_controls(self) -> None:
         self._index = min(max(int(self.choice.value), 0), self._env.num_envs - 1)
-        while not self._requests.empty():
-            self._requests.get()()
+        self._requests.apply()
         if self._steering:
             self._steering.update(self._index)
         if self.clips:
