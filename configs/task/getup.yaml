@@ -11,13 +11,13 @@ tuned:
       epochs: 3
       optimizer: soap
       critic_learning_rate: 2.0e-3
-      desired_kl: 0.06
-      desired_kl_decay: 1500
+      desired_kl: 0.05
+      desired_kl_decay: 2500
       clip: 0.25
       init_std: 1.0
       reward_scale: 0.03
       gamma: 0.98
       lam: 0.9
-      entropy_coef: 0.01
-      entropy_half_life: 300
+      entropy_coef: 0.008
+      entropy_half_life: 600
       ema_share: 0.05

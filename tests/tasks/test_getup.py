@@ -67,6 +67,44 @@ def test_wild_actions_move_the_targets_no_faster_and_no_further_than_they_may():
     assert torch.cat(steps).max() == pytest.approx(3 * env.dt, abs=1e-5)
 
 
+def test_an_action_is_a_speed_and_targets_return_to_the_standing_pose():
+    env = make({"action_scale": 0.2, "effort": 1})
+    stand_up(env)
+    pose = env.sim.qpos[:, 7:].clone()
+    env.step(constant(env, 0.5))
+    assert env.sim.ctrl - pose == pytest.approx(11 * 0.2 * 0.5 * env.dt, abs=1e-5)
+    for _ in range(100):
+        env.step(constant(env))
+    assert (env.sim.ctrl - pose).abs().max() < 1e-3
+
+
+def make_biped(num_envs=4, **cfg):
+    Path("robot.xml").write_text(biped())
+    return make({"robot": "robot.xml"}, num_envs, **cfg)
+
+
+@pytest.mark.slow
+def test_in_training_alone_half_of_the_bipeds_start_in_balanced_squats():
+    env = make_biped(32)
+    model, data, heights = env.sim.model, mujoco.MjData(env.sim.model), []
+    env.task.before_training(env.sim)
+    env.reset()
+    for data.qpos[:] in env.sim.qpos[1::2]:
+        mujoco.mj_forward(model, data)
+        feet = np.array([data.body(name).xpos for name in env.task.feet])
+        assert feet[:, 2].max() < 0.2 * env.task.height and min(data.body(x).xmat[8] for x in env.task.feet) > 0.95
+        assert np.linalg.norm((data.subtree_com[1] - feet.mean(axis=0))[:2]) < 0.12 * env.task.height
+        heights.append(data.qpos[2] / env.task.height)
+    assert min(heights) < 0.7 and max(heights) > 0.9
+    ended = torch.stack([env.step(constant(env)).truncated.clone() for _ in range(160)]).any(dim=0)
+    assert ended.tolist() == [False, True] * 16
+
+    env.task.before_evaluation(env.sim)
+    env.reset()
+    assert env.sim.qpos[:, 2].max() < 0.75 * env.task.height
+    assert not any(env.step(constant(env)).truncated.any() for _ in range(160))
+
+
 def test_success_needs_standing_still_at_the_end_and_no_limit_broken_on_the_way():
     env = make({"max_episode_seconds": 2.0})
     lying = env.sim.qpos.clone()
@@ -85,8 +123,9 @@ def test_success_needs_standing_still_at_the_end_and_no_limit_broken_on_the_way(
 
 
 @pytest.mark.slow
-def test_no_host_read_and_replay_equals_eager_steps(warp):
-    replayed, eager = (make(num_envs=3, max_episode_seconds=0.06, graphs=x, **warp) for x in ("on", "off"))
+@pytest.mark.parametrize("maker", [make, make_biped])
+def test_no_host_read_and_replay_equals_eager_steps(warp, maker):
+    replayed, eager = (maker(num_envs=3, max_episode_seconds=0.06, graphs=x, **warp) for x in ("on", "off"))
     with host_reads() as reads:
         steps = rollout(eager, 5)
     assert reads == []

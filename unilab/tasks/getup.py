@@ -19,7 +19,10 @@ from unilab.tasks.parts import Inferred, Positive
 
 log = logging.getLogger(__name__)
 
-MAX_ACTION = 6.0  # action scales
+MAX_ACTION = 6.0
+# An action is a speed, so that random actions add up to large, slow movements, such as turn a robot over.
+ACTION_SPEED = 11.0  # action scales a second
+RETURN_SECONDS = 0.4  # the time constant with which a target drifts back to the standing pose
 # The most that is added to a reading either way, in its own units, and the part of that which is always there.
 NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0}
 BIAS = {"gyro": 0.03, "up": 0.02, "joint_positions": 0.015}
@@ -32,13 +35,23 @@ MAX_SPEED, MAX_SPIN = 0.1, 0.5  # m/s and rad/s, of the base
 STILL_SECONDS = 0.5
 
 POSE_TOLERANCE = 0.3  # rad on average, at which `pose` falls to 37%
-CALM_TOLERANCE = 1.0  # rad/s of the joints, likewise
+FAR_POSE = 1.5  # rad, as a root mean square, from which `unfold` pays
+CALM_TOLERANCE = 1.0  # rad/s of the joints, at which `calm` falls to 37%
 EASY_SHARE = 0.7  # of a limit of torque or speed, beyond which `strain` costs
 ITERATIONS, BIPED_ITERATIONS = 900, 6400
+EASE_IN, BIPED_EASE_IN = 400, 2000  # iterations
+EARLY_COST = 0.3  # of what the limits cost in the end. With more from the start, it learns to lie still
+
+# A biped rises only once its feet are under it. These are in standing heights.
+FAR_FEET = 0.7  # from the centre of mass, from which `footing` pays
+FOOT_SPREAD = 0.2  # from it, within which each foot is as good as under it
+FOOT_LIFT = 0.2  # off the ground, at which `footing` falls to 37%
+# With no cost beyond these, it settles in a knot or a backbend that it cannot rise from.
+FREE_TWIST, FREE_ARCH = 0.4, 0.1  # rad, and standing heights by which a foot is behind its back
 
 
 class Getup(parts.LeggedTask):
-    """An action is a pose, around the standing one. The joints' targets move towards it, within the limits below.
+    """Actions move the joints' targets, within the limits below. Left alone, those return to the standing pose.
 
     Attributes:
         body: The `Robot`.
@@ -58,9 +71,10 @@ class Getup(parts.LeggedTask):
     reward_weights: dict[str, float] = {
         "upright": 3.0,
         "height": 2.0,
+        "unfold": 3.0,
         "pose": 2.0,
         "calm": 2.0,
-        "action_rate": 0.05,
+        "action_rate": 0.004,
         "strain": 10.0,
         "over_limit": 20.0,
     }
@@ -88,12 +102,17 @@ class Getup(parts.LeggedTask):
         return spec
 
     def setup(self, sim: Sim) -> None:
-        self.training_iterations = BIPED_ITERATIONS if len(self.feet) <= 2 else ITERATIONS
+        self._is_biped = len(self.feet) <= 2
+        self.training_iterations, self.ease_in_iterations = ITERATIONS, EASE_IN
+        if self._is_biped:
+            self.training_iterations, self.ease_in_iterations = BIPED_ITERATIONS, BIPED_EASE_IN
         self.body, self.ground = self.standing_robot(sim), parts.HeightMap(sim, self.void_depth)
         self._driven, self._imu = self.body.joints(*self.joints), parts.Imu(sim)
         self._actions = Actions(JointAction(self._driven, "raw", 1.0, clip=math.inf))
         self.num_actions, self.action_limit = len(self.joints), MAX_ACTION
-        self.contacts, self._start = parts.Feet(sim).contacts, parts.FallenStart(sim, self, self.ground)
+        self._feet, self._start = parts.Feet(sim), parts.FallenStart(sim, self, self.ground)
+        self.contacts, self._footing = self._feet.contacts, parts.Footing(sim, self, self.body, self._feet)
+        self._squats = parts.SquatStart(sim, self) if self._is_biped else None
 
         self._scale, self._kp, self._kd = (sim.tensor(self.by_joint(x)) for x in (self.action_scale, self.kp, self.kd))
         self._max_torque = self._driven.torque_limits.abs().amin(dim=0)
@@ -103,13 +122,15 @@ class Getup(parts.LeggedTask):
 
         self._targets, self._load = sim.buffer("targets", self.num_actions), sim.buffer("load", (2, self.num_actions))
         self._still_steps, self._was_over = sim.buffer("still_steps"), sim.buffer("was_over", dtype=torch.bool)
+        self._most_upright = sim.buffer("most_upright")
         self._noise = parts.Noise(sim, self._sense(sim), NOISE, self.noise, BIAS)
 
     # The step, in its order.
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
         joints, last = self._driven, self._last_targets(sim)
-        wanted = joints.default_position + self._scale * action.clamp(-MAX_ACTION, MAX_ACTION)
+        speed = ACTION_SPEED * self._scale * action.clamp(-MAX_ACTION, MAX_ACTION)
+        wanted = last + sim.dt * (speed - (last - joints.default_position) / RETURN_SECONDS)
         targets = wanted.clamp(*joints.position_limits).clamp(last - self._reach, last + self._reach)
         self._targets.copy_(targets.clamp(joints.position - self._lead, joints.position + self._lead))
         return self._actions(self._targets - joints.default_position)
@@ -123,6 +144,7 @@ class Getup(parts.LeggedTask):
         torque = self._kp * (self._targets - joints.position) - self._kd * joints.velocity
         self._load.copy_(torch.stack([torque / self._max_torque, joints.velocity / self._max_speed], dim=1).abs())
         self._was_over.logical_or_(self._load.amax(dim=(1, 2)) > 1)
+        self._most_upright.copy_(self._most_upright.maximum(1 - self._tilt() / math.pi))
         is_posed = (self._tilt() < MAX_TILT) & (self._rise() > 1 - MAX_SAG) & (self._pose_error() < MAX_POSE_ERROR)
         is_still = (imu.velocity.norm(dim=1) < MAX_SPEED) & (imu.gyro.norm(dim=1) < MAX_SPIN)
         self._still_steps.add_(1).mul_(is_posed & is_still & self.contacts.touching.all(dim=1))
@@ -136,19 +158,43 @@ class Getup(parts.LeggedTask):
     def _pose_error(self) -> Tensor:
         return (self._driven.position - self._driven.default_position).abs().mean(dim=1)
 
+    def truncations(self, sim: Sim) -> dict[str, Tensor]:
+        return {"practice_end": self._squats.is_over(self._rise())} if self._squats else {}
+
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         """Each stage pays only once the one before it is reached: turn over, rise, take the pose, and keep still."""
         turned, rise = self._imu.up[:, 2].clamp(min=0).square(), self._rise().clamp(0, 1)
-        risen = turned * (2 * rise - 1).clamp(min=0) * self.contacts.touching.float().mean(dim=1)
+        high = turned * (2 * rise - 1).clamp(min=0)
+        risen = high * self.contacts.touching.float().mean(dim=1)
+        bends = (self._driven.position - self._driven.default_position).square().mean(dim=1).sqrt()
         unrest = self._driven.velocity.abs().mean(dim=1) + self._imu.gyro.norm(dim=1)
-        return {
-            "upright": 1 - self._tilt() / math.pi,
+        cost = EARLY_COST + (1 - EARLY_COST) * sim.difficulty
+        terms = {
+            "upright": self._most_upright,  # the best so far, or it would rather prop itself up than swing and roll
             "height": turned * rise,
+            "unfold": (high if self._is_biped else turned) * (1 - bends / FAR_POSE).clamp(min=0),
             "pose": risen * (-self._pose_error() / POSE_TOLERANCE).exp(),
             "calm": risen * (-unrest / CALM_TOLERANCE).exp(),
-            "action_rate": -(sim.action - sim.last_action).square().mean(dim=1),
-            "strain": -(self._load - EASY_SHARE).clamp(0, 1).square().sum(dim=(1, 2)),
-            "over_limit": -(self._load.amax(dim=(1, 2)) > 1).float(),
+            "action_rate": -(sim.action - sim.last_action).square().sum(dim=1),
+            "strain": -cost * (self._load - EASY_SHARE).clamp(0, 1).square().sum(dim=(1, 2)),
+            "over_limit": -cost * (self._load.amax(dim=(1, 2)) > 1).float(),
+        }
+        return terms | self._biped_rewards() if self._is_biped else terms
+
+    def _biped_rewards(self) -> dict[str, Tensor]:
+        """To sit is upright too, but leads nowhere. What counts is to lift the centre of mass, over flat feet."""
+        rise = (self.ground.clearance(self._footing.centre) / self.height).clamp(0, 1)
+        offsets = self._footing.offsets() / self.height
+        feet, behind = offsets[..., :2], -(offsets * self._imu.forward[:, None]).sum(dim=2)
+        away = feet.mean(dim=1).norm(dim=1) + (feet.norm(dim=2).mean(dim=1) - FOOT_SPREAD).clamp(min=0) / 2
+        lift = self._feet.heights(self.ground).clamp(min=0).mean(dim=1) / self.height
+        planted = (-lift / FOOT_LIFT).exp() * (1 + self._footing.flatness().mean(dim=1)) / 2
+        return {
+            "upright": rise * (1 + self._imu.up[:, 2]) / 2,
+            "height": 2 * rise,
+            "footing": 3 * planted * (1 - away / FAR_FEET).clamp(min=0),
+            "arch": -5 * (behind - FREE_ARCH).clamp(min=0).mean(dim=1),
+            "twist": -(self._footing.twists() - FREE_TWIST).clamp(min=0).sum(dim=1),
         }
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
@@ -158,6 +204,14 @@ class Getup(parts.LeggedTask):
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
         sensed = self._sense(sim)
         privileged = {"velocity": self._imu.velocity, "height": self._rise(), "foot_contacts": self.contacts.touching}
+        if self._is_biped:
+            privileged |= {
+                "stance": self._footing.stance().flatten(1),
+                "flatness": self._footing.flatness(),
+                "centre_height": self.ground.clearance(self._footing.centre),
+            }
+        else:
+            privileged["most_upright"] = self._most_upright
         return {"policy": self._noise.add(sensed), "critic": sensed | privileged}
 
     def _sense(self, sim: Sim) -> dict[str, Tensor]:
@@ -172,8 +226,18 @@ class Getup(parts.LeggedTask):
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
         self._start.reset(mask)
+        if self._squats:
+            self._squats.reset(mask)
 
     # For the learner.
+
+    def before_training(self, sim: Sim) -> None:
+        if self._squats:
+            self._squats.switch(on=True)
+
+    def before_evaluation(self, sim: Sim) -> None:
+        if self._squats:
+            self._squats.switch(on=False)
 
     def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
         """It is verified on mirrored rollouts, which also give the mirror of each observation."""

@@ -14,6 +14,7 @@ from unilab.tasks.parts.contact_forces import enable_contact_forces
 from unilab.tasks.parts.depth_camera import DepthCamera
 from unilab.tasks.parts.fallen_start import FallenStart
 from unilab.tasks.parts.feet import Feet
+from unilab.tasks.parts.footing import Footing
 from unilab.tasks.parts.gait import Gait
 from unilab.tasks.parts.hand_task import HandTask
 from unilab.tasks.parts.height_map import HeightMap
@@ -27,6 +28,7 @@ from unilab.tasks.parts.odometry import Odometry
 from unilab.tasks.parts.pushes import push
 from unilab.tasks.parts.rays import Rays
 from unilab.tasks.parts.reference import Reference, Row, add_motion
+from unilab.tasks.parts.squat_start import SquatStart
 from unilab.tasks.parts.standing_start import StandingStart
 from unilab.tasks.parts.terrain import Curriculum, Terrain
 from unilab.tasks.parts.tile import Tile
@@ -37,6 +39,7 @@ __all__ = [
     "DepthCamera",
     "FallenStart",
     "Feet",
+    "Footing",
     "Gait",
     "HandTask",
     "HeightMap",
@@ -57,6 +60,7 @@ __all__ = [
     "Reference",
     "Row",
     "ScanGrid",
+    "SquatStart",
     "StandingStart",
     "StartSampler",
     "Terrain",
