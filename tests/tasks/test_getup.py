@@ -84,12 +84,12 @@ def make_biped(num_envs=4, **cfg):
 
 
 @pytest.mark.slow
-def test_in_training_alone_half_of_the_bipeds_start_in_balanced_squats():
-    env = make_biped(32)
+def test_in_training_alone_a_third_of_the_bipeds_start_in_balanced_squats():
+    env = make_biped(48)
     model, data, heights = env.sim.model, mujoco.MjData(env.sim.model), []
     env.task.before_training(env.sim)
     env.reset()
-    for data.qpos[:] in env.sim.qpos[1::2]:
+    for data.qpos[:] in env.sim.qpos[1::3]:
         mujoco.mj_forward(model, data)
         feet = np.array([data.body(name).xpos for name in env.task.feet])
         assert feet[:, 2].max() < 0.2 * env.task.height and min(data.body(x).xmat[8] for x in env.task.feet) > 0.95
@@ -97,7 +97,7 @@ def test_in_training_alone_half_of_the_bipeds_start_in_balanced_squats():
         heights.append(data.qpos[2] / env.task.height)
     assert min(heights) < 0.7 and max(heights) > 0.9
     ended = torch.stack([env.step(constant(env)).truncated.clone() for _ in range(160)]).any(dim=0)
-    assert ended.tolist() == [False, True] * 16
+    assert ended.tolist() == [False, True, False] * 16
 
     env.task.before_evaluation(env.sim)
     env.reset()

@@ -46,7 +46,8 @@ EARLY_COST = 0.3  # of what the limits cost in the end. With more from the start
 FAR_FEET = 0.7  # from the centre of mass, from which `footing` pays
 FOOT_SPREAD = 0.2  # from it, within which each foot is as good as under it
 FOOT_LIFT = 0.2  # off the ground, at which `footing` falls to 37%
-# With no cost beyond these, it settles in a knot or a backbend that it cannot rise from.
+# With no cost beyond these, it settles on its back, in a knot or in a backbend, and cannot rise from there.
+FREE_LEAN = 0.3  # rad backwards
 FREE_TWIST, FREE_ARCH = 0.4, 0.1  # rad, and standing heights by which a foot is behind its back
 
 
@@ -132,6 +133,8 @@ class Getup(parts.LeggedTask):
         speed = ACTION_SPEED * self._scale * action.clamp(-MAX_ACTION, MAX_ACTION)
         wanted = last + sim.dt * (speed - (last - joints.default_position) / RETURN_SECONDS)
         targets = wanted.clamp(*joints.position_limits).clamp(last - self._reach, last + self._reach)
+        coasting = joints.position + self._kd / self._kp * joints.velocity  # the target that asks for no torque
+        targets = targets.clamp(coasting - self._lead, coasting + self._lead)
         self._targets.copy_(targets.clamp(joints.position - self._lead, joints.position + self._lead))
         return self._actions(self._targets - joints.default_position)
 
@@ -164,15 +167,14 @@ class Getup(parts.LeggedTask):
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         """Each stage pays only once the one before it is reached: turn over, rise, take the pose, and keep still."""
         turned, rise = self._imu.up[:, 2].clamp(min=0).square(), self._rise().clamp(0, 1)
-        high = turned * (2 * rise - 1).clamp(min=0)
-        risen = high * self.contacts.touching.float().mean(dim=1)
+        risen = turned * (2 * rise - 1).clamp(min=0) * self.contacts.touching.float().mean(dim=1)
         bends = (self._driven.position - self._driven.default_position).square().mean(dim=1).sqrt()
         unrest = self._driven.velocity.abs().mean(dim=1) + self._imu.gyro.norm(dim=1)
         cost = EARLY_COST + (1 - EARLY_COST) * sim.difficulty
         terms = {
             "upright": self._most_upright,  # the best so far, or it would rather prop itself up than swing and roll
             "height": turned * rise,
-            "unfold": (high if self._is_biped else turned) * (1 - bends / FAR_POSE).clamp(min=0),
+            "unfold": (rise if self._is_biped else turned) * (1 - bends / FAR_POSE).clamp(min=0),
             "pose": risen * (-self._pose_error() / POSE_TOLERANCE).exp(),
             "calm": risen * (-unrest / CALM_TOLERANCE).exp(),
             "action_rate": -(sim.action - sim.last_action).square().sum(dim=1),
@@ -182,17 +184,19 @@ class Getup(parts.LeggedTask):
         return terms | self._biped_rewards() if self._is_biped else terms
 
     def _biped_rewards(self) -> dict[str, Tensor]:
-        """To sit is upright too, but leads nowhere. What counts is to lift the centre of mass, over flat feet."""
+        """To sit is upright too, but leads nowhere. It should roll face down, and lift its weight over flat feet."""
         rise = (self.ground.clearance(self._footing.centre) / self.height).clamp(0, 1)
         offsets = self._footing.offsets() / self.height
         feet, behind = offsets[..., :2], -(offsets * self._imu.forward[:, None]).sum(dim=2)
         away = feet.mean(dim=1).norm(dim=1) + (feet.norm(dim=2).mean(dim=1) - FOOT_SPREAD).clamp(min=0) / 2
         lift = self._feet.heights(self.ground).clamp(min=0).mean(dim=1) / self.height
         planted = (-lift / FOOT_LIFT).exp() * (1 + self._footing.flatness().mean(dim=1)) / 2
+        supine = (self._imu.forward[:, 2].clamp(-1, 1).asin() - FREE_LEAN).clamp(min=0) / (math.pi / 2 - FREE_LEAN)
         return {
             "upright": rise * (1 + self._imu.up[:, 2]) / 2,
             "height": 2 * rise,
-            "footing": 3 * planted * (1 - away / FAR_FEET).clamp(min=0),
+            "supine": -3 * supine,
+            "footing": 3 * planted * (1 - supine) * (1 - away / FAR_FEET).clamp(min=0),
             "arch": -5 * (behind - FREE_ARCH).clamp(min=0).mean(dim=1),
             "twist": -(self._footing.twists() - FREE_TWIST).clamp(min=0).sum(dim=1),
         }

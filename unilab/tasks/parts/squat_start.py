@@ -13,16 +13,17 @@ from unilab.robots.legged.sensors import soles_of
 from unilab.robots.stance import solve_pose
 from unilab.tasks.parts.legged_task import LeggedTask
 
-_DESCENTS, _DEPTHS = 10, np.linspace(1, 0.35, 8)  # of the centre of mass, as shares of its standing height
+_DESCENTS, _DEPTHS = 16, np.linspace(1, 0.35, 8)  # of the centre of mass, as shares of its standing height
 _WIDEST = 2.2  # times the feet's distance when standing
+_STAGGER = 0.2  # standing heights by which a foot may be ahead of its place, and the other behind
 _LEAN = 0.0, 2.0  # rad forward, for each standing height that it sinks
-_SPREAD, _NOISE = 0.15, 0.02  # rad, on the joints: before a descent, and at each start
+_SPREAD, _NOISE = 0.5, 0.02  # rad, on the joints: before a descent, and at each start
 _MAX_MISS = 0.03  # standing heights
 _SECONDS, _DROP = 3.0, 0.3  # a practice ends after so long, or so many standing heights below its best
 
 
 class SquatStart:
-    """For `setup`. While it is on, every other env starts balanced on its feet, anywhere from a deep squat to standing.
+    """For `setup`. While it is on, every third env starts balanced on its feet, anywhere from a deep squat to standing.
 
     Attributes:
         practises: bool (num_envs,): those envs.
@@ -38,7 +39,7 @@ class SquatStart:
 
     def switch(self, on: bool) -> None:
         """For `before_training` and `before_evaluation`."""
-        self.practises[1::2] = on
+        self.practises[1::3] = on
         if on:
             self._squats.copy_(self._sim.tensor(np.resize(self._found, self._squats.shape)))
 
@@ -62,8 +63,8 @@ class SquatStart:
         dofs, middle = np.flatnonzero(model.body_rootid[model.dof_bodyid] == base), stand.site_xpos[soles].mean(axis=0)
         forward = stand.sensor("forward").data
 
-        def miss(width: float, depth: float, lean: float) -> np.ndarray:
-            feet = data.site_xpos[soles] - middle - width * (stand.site_xpos[soles] - middle)
+        def miss(places: np.ndarray, depth: float, lean: float) -> np.ndarray:
+            feet = data.site_xpos[soles] - places
             centre = data.subtree_com[base] - stand.subtree_com[base] * [1, 1, depth]
             lengths = np.r_[feet.ravel(), centre, data.contact.dist.min(initial=0)] / height
             up = data.xmat[base].reshape(3, 3) @ stand.xmat[base].reshape(3, 3)[2]
@@ -71,11 +72,13 @@ class SquatStart:
             return np.r_[lengths, leaning, 0.3 * (data.site_xmat[soles] - stand.site_xmat[soles]).ravel()]
 
         found = [stand.qpos.copy()]
-        for width, lean in zip(rng.uniform(1, _WIDEST, _DESCENTS), np.linspace(*_LEAN, _DESCENTS), strict=True):
+        for lean in np.linspace(*_LEAN, _DESCENTS):
+            steps = height * rng.uniform(-_STAGGER, _STAGGER) * np.linspace(-1, 1, len(soles))
+            places = middle + rng.uniform(1, _WIDEST) * (stand.site_xpos[soles] - middle) + np.outer(steps, forward)
             data.qpos[:] = stand.qpos
             data.qpos[self._columns] += rng.normal(0, _SPREAD, len(self._columns))
             for depth in _DEPTHS:
-                solve_pose(model, data, dofs, functools.partial(miss, width, depth, lean))
-                if np.abs(miss(width, depth, lean)).max() < _MAX_MISS:
+                solve_pose(model, data, dofs, functools.partial(miss, places, depth, lean))
+                if np.abs(miss(places, depth, lean)).max() < _MAX_MISS:
                     found.append(data.qpos.copy())
         return np.array(found)
