@@ -193,7 +193,7 @@ class Getup(parts.LeggedTask):
         planted = (-lift / FOOT_LIFT).exp() * (1 + self._footing.flatness().mean(dim=1)) / 2
         supine = (self._imu.forward[:, 2].clamp(-1, 1).asin() - FREE_LEAN).clamp(min=0) / (math.pi / 2 - FREE_LEAN)
         return {
-            "upright": rise * (1 + self._imu.up[:, 2]) / 2,
+            "upright": 2 * rise * (1 - self._tilt() / math.pi),
             "height": 2 * rise,
             "supine": -3 * supine,
             "footing": 3 * planted * (1 - supine) * (1 - away / FAR_FEET).clamp(min=0),

@@ -13,10 +13,11 @@ from unilab.robots.legged.sensors import soles_of
 from unilab.robots.stance import solve_pose
 from unilab.tasks.parts.legged_task import LeggedTask
 
-_DESCENTS, _DEPTHS = 16, np.linspace(1, 0.35, 8)  # of the centre of mass, as shares of its standing height
-_WIDEST = 2.2  # times the feet's distance when standing
-_STAGGER = 0.2  # standing heights by which a foot may be ahead of its place, and the other behind
-_LEAN = 0.0, 2.0  # rad forward, for each standing height that it sinks
+_DESCENTS, _DEPTHS = 20, np.linspace(0.9, 0.4, 6)  # of the centre of mass, as shares of its standing height
+_WIDEST = 3.5  # times the feet's distance when standing
+_STAGGER = 0.3  # standing heights by which a foot may be ahead of its place, and the other behind
+_LEAN = 0.5, 6.0  # rad forward, for each standing height that it sinks
+_MAX_LEAN = 2.5  # rad: its head is near the ground
 _SPREAD, _NOISE = 0.5, 0.02  # rad, on the joints: before a descent, and at each start
 _MAX_MISS = 0.03  # standing heights
 _SECONDS, _DROP = 3.0, 0.3  # a practice ends after so long, or so many standing heights below its best
@@ -68,7 +69,7 @@ class SquatStart:
             centre = data.subtree_com[base] - stand.subtree_com[base] * [1, 1, depth]
             lengths = np.r_[feet.ravel(), centre, data.contact.dist.min(initial=0)] / height
             up = data.xmat[base].reshape(3, 3) @ stand.xmat[base].reshape(3, 3)[2]
-            leaning = 0.1 * (up @ forward - np.sin(lean * (1 - depth)))
+            leaning = 0.05 * (np.arctan2(up @ forward, up[2]) - min(lean * (1 - depth), _MAX_LEAN))
             return np.r_[lengths, leaning, 0.3 * (data.site_xmat[soles] - stand.site_xmat[soles]).ravel()]
 
         found = [stand.qpos.copy()]
