@@ -4,7 +4,6 @@ import functools
 
 import mujoco
 import numpy as np
-import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim
