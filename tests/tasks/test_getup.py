@@ -57,12 +57,14 @@ def test_wild_actions_move_the_targets_no_faster_and_no_further_than_they_may():
     env = make({"target_speed": 3, "effort": 0.2}, 16)
     model, last, steps = env.sim.model, env.sim.qpos[:, 7:].clone(), []
     for action in 6 * random_actions(env, 10).repeat_interleave(8, dim=0):
-        angles = env.sim.qpos[:, 7:].clone()
+        angles, speeds = env.sim.qpos[:, 7:].clone(), env.sim.qvel[:, 6:].clone()
         env.step(action)
         torques = (env.sim.ctrl - angles) * env.sim.tensor(model.actuator_gainprm[:, 0])
-        shares = torques.abs() / env.sim.tensor(model.actuator_forcerange[:, 1])
-        assert shares.max() < 0.2001
-        steps.append((env.sim.ctrl - last).abs()[shares < 0.199])  # a joint that is knocked takes its target along
+        damped = torques + speeds * env.sim.tensor(model.actuator_biasprm[:, 2])
+        shares, with_damping = (x.abs() / env.sim.tensor(model.actuator_forcerange[:, 1]) for x in (torques, damped))
+        assert shares.max() < 0.2001 and with_damping[shares < 0.199].max() < 0.2001
+        is_free = shares.maximum(with_damping) < 0.199  # a joint that is knocked takes its target along
+        steps.append((env.sim.ctrl - last).abs()[is_free])
         last = env.sim.ctrl.clone()
     assert torch.cat(steps).max() == pytest.approx(3 * env.dt, abs=1e-5)
 
@@ -106,7 +108,7 @@ def test_in_training_alone_a_third_of_the_bipeds_start_in_balanced_squats():
 
 
 def test_success_needs_standing_still_at_the_end_and_no_limit_broken_on_the_way():
-    env = make({"max_episode_seconds": 2.0})
+    env = make({"max_episode_seconds": 2.0, "max_joint_speed": 3})
     lying = env.sim.qpos.clone()
     lying[:, 3:7], lying[:, 2] = env.sim.tensor([0, 1, 0, 0]), 0.2
     stand_up(env)
