@@ -112,7 +112,9 @@ class Getup(parts.LeggedTask):
         self._actions = Actions(JointAction(self._driven, "raw", 1.0, clip=math.inf))
         self.num_actions, self.action_limit = len(self.joints), MAX_ACTION
         self._feet, self._start = parts.Feet(sim), parts.FallenStart(sim, self, self.ground)
-        self.contacts, self._footing = self._feet.contacts, parts.Footing(sim, self, self.body, self._feet)
+        self.contacts = self._feet.contacts
+        if self._is_biped:
+            self._footing = parts.Footing(sim, self, self.body, self._feet)
         self._squats = parts.SquatStart(sim, self) if self._is_biped else None
 
         self._scale, self._kp, self._kd = (sim.tensor(self.by_joint(x)) for x in (self.action_scale, self.kp, self.kd))
@@ -143,12 +145,12 @@ class Getup(parts.LeggedTask):
 
     def measure(self, sim: Sim) -> None:
         """A motor cuts its torque off at the limit, so what counts is the torque that its servo asks for."""
-        joints, imu = self._driven, self._imu
+        joints, imu, tilt = self._driven, self._imu, self._tilt()
         torque = self._kp * (self._targets - joints.position) - self._kd * joints.velocity
         self._load.copy_(torch.stack([torque / self._max_torque, joints.velocity / self._max_speed], dim=1).abs())
         self._was_over.logical_or_(self._load.amax(dim=(1, 2)) > 1)
-        self._most_upright.copy_(self._most_upright.maximum(1 - self._tilt() / math.pi))
-        is_posed = (self._tilt() < MAX_TILT) & (self._rise() > 1 - MAX_SAG) & (self._pose_error() < MAX_POSE_ERROR)
+        self._most_upright.copy_(self._most_upright.maximum(1 - tilt / math.pi))
+        is_posed = (tilt < MAX_TILT) & (self._rise() > 1 - MAX_SAG) & (self._pose_error() < MAX_POSE_ERROR)
         is_still = (imu.velocity.norm(dim=1) < MAX_SPEED) & (imu.gyro.norm(dim=1) < MAX_SPIN)
         self._still_steps.add_(1).mul_(is_posed & is_still & self.contacts.touching.all(dim=1))
 

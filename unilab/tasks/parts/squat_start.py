@@ -4,6 +4,7 @@ import functools
 
 import mujoco
 import numpy as np
+import torch
 from torch import Tensor
 
 from unilab.env.sim import Sim
@@ -31,7 +32,7 @@ class SquatStart:
 
     def __init__(self, sim: Sim, task: LeggedTask) -> None:
         self._sim, self._task = sim, task
-        self.practises = sim.tensor([0] * sim.num_envs).bool()
+        self.practises = sim.tensor([False] * sim.num_envs, torch.bool)
         self._squats = sim.tensor(np.tile(standing(sim.model).qpos, (_DESCENTS * len(_DEPTHS), 1)))
         self._columns = [int(sim.model.joint(name).qposadr[0]) for name in task.joints]
         self._noise = sim.tensor(_NOISE * np.isin(np.arange(sim.model.nq), self._columns))
