@@ -23,7 +23,9 @@ class HostRays:
     def __init__(self, source: Backend, bundle: RayBundle, params: Collection[str], threads: int) -> None:
         model, self._bundle, self._geoms = source.model, bundle, np.flatnonzero(bundle.geoms)
         self._position, self._quat = (source.field(x).numpy()[:, bundle.body] for x in ("xpos", "xquat"))
-        self._turn, self._origins = _matrices(bundle.quat), np.c_[bundle.origins, np.ones(len(bundle.origins))]
+        # A frame's axes and position, in a row, times these give all its rays in a row: long rows multiply fastest.
+        self._origins = np.kron(np.c_[bundle.origins, np.ones(len(bundle.origins))].T, np.eye(3)).copy()
+        self._turn, self._directions = _matrices(bundle.quat), np.kron(bundle.directions.T, np.eye(3)).copy()
         scene, data, bodies = _scene_of(model, self._geoms), mujoco.MjData(model), model.geom_bodyid[self._geoms]
         self._offsets = scene.geom_pos.copy(), scene.geom_quat.copy()  # the compiler centres each mesh
         mujoco.mj_kinematics(model, data)
@@ -57,8 +59,8 @@ class HostRays:
         if bundle.level:
             half_yaw = np.arctan2(frame[:, 1, 0], frame[:, 0, 0])[:, None] / 2
             frame = _matrices(np.cos(half_yaw) * [1, 0, 0, 0] + np.sin(half_yaw) * [0, 0, 0, 1])
-        starts = self._origins @ np.concatenate([frame.mT, position[:, None]], 1)
-        ways = bundle.directions @ np.ascontiguousarray(frame.mT)
+        row, shape = np.c_[frame.mT.reshape(-1, 9), position][:, None], (len(envs), *bundle.origins.shape)
+        starts, ways = (row @ self._origins).reshape(shape), (row[..., :9] @ self._directions).reshape(shape)
         self.distances.numpy()[envs] = self._batch.ray(starts, ways, ids=envs)[0]
 
     def _placed(self, which: np.ndarray, position: np.ndarray, quat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,9 +72,13 @@ class HostRays:
 
 def _matrices(quat: np.ndarray) -> np.ndarray:
     """(..., 3, 3), from (..., 4)."""
-    quat, axes = quat.astype(float)[..., None, :], np.eye(3)
-    twice = 2 * np.cross(quat[..., 1:], axes)
-    return np.asarray(axes + quat[..., :1] * twice + np.cross(quat[..., 1:], twice)).mT
+    w, x, y, z = np.moveaxis(quat.astype(float), -1, 0) * np.sqrt(2)
+    rows = (
+        (1 - y * y - z * z, x * y - w * z, x * z + w * y),
+        (x * y + w * z, 1 - x * x - z * z, y * z - w * x),
+        (x * z - w * y, y * z + w * x, 1 - x * x - y * y),
+    )
+    return np.moveaxis(np.array(rows), (0, 1), (-2, -1))
 
 
 def _scene_of(model: mujoco.MjModel, geoms: np.ndarray) -> mujoco.MjModel:

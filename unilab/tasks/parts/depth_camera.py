@@ -46,7 +46,7 @@ class DepthCamera:
     @property
     def distances(self) -> Tensor:
         """(num_envs, 1, height, width), in m along the camera's axis: as it is now, with no noise."""
-        return self._noise.limited(self._depth, self._depth == 0)
+        return self._noise.limited(self._depth, self._depth.sign())
 
     def read(self) -> Tensor:
         """For `observe`: the same, late and with noise. No image is from before the episode."""

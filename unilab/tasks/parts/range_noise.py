@@ -20,8 +20,9 @@ class RangeNoise:
     ) -> None:
         self.max_range, self.noise, self.dropout = max_range, noise, dropout
 
-    def limited(self, distances: Tensor, missed: Tensor) -> Tensor:
-        return distances.masked_fill(missed, self.max_range).clamp_(max=self.max_range)
+    def limited(self, distances: Tensor, returned: Tensor) -> Tensor:
+        """`returned` is 1 or 0, in floats: on the CPU, a mask of bools is slower."""
+        return torch.full_like(distances, self.max_range).lerp_(distances.clamp(max=self.max_range), returned)
 
     def add(self, sim: Sim, distances: Tensor) -> Tensor:
         """One draw serves for both: below `dropout` the reading is lost, and the rest of it is the noise."""
@@ -32,4 +33,4 @@ class RangeNoise:
             return distances
         slope = 2 * self.noise / max(1 - self.dropout, 1e-6)
         noisy = torch.add(distances, drawn - (1 + self.dropout) / 2, alpha=slope).clamp_(min=0)
-        return self.limited(noisy, (drawn < self.dropout) | (distances >= self.max_range))
+        return self.limited(noisy, drawn.clone().ge_(self.dropout) * distances.clone().lt_(self.max_range))

@@ -84,7 +84,7 @@ class Rays:
     @property
     def distances(self) -> Tensor:
         """(num_envs, n), in m, with no noise."""
-        return self._noise.limited(self._found, self._found < 0)
+        return self._noise.limited(self._found, self._found.clone().ge_(0))
 
     def read(self) -> Tensor:
         """For `observe`: the same, with noise and dropouts."""
