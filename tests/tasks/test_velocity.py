@@ -129,19 +129,19 @@ def test_a_robot_that_leaves_its_tile_is_moved_to_the_same_spot_of_the_pattern()
         assert heights[0] == pytest.approx(heights[1], abs=1e-6)
 
 
-def test_the_curriculum_raises_envs_that_track_and_lowers_those_that_fall():
+def test_the_curriculum_raises_envs_that_track_and_lowers_those_that_fall_or_stay_put():
     still = dict.fromkeys(("forward_speed", "sideways_speed", "yaw_rate"), (0, 0))
     env = make(
-        CALM | still | {"terrain": {"kinds": ["bumps"], "bump_height": 0.01}}, num_envs=3, max_episode_seconds=0.2
+        CALM | still | {"terrain": {"kinds": ["bumps"], "bump_height": 0.01}}, num_envs=4, max_episode_seconds=0.2
     )
     level = env.task.curriculum.level.fill_(1)
     env.reset()
-    env.task.command[1, 0] = 1.0  # stays up, but does not follow
+    env.task.command[1::2, 0] = env.sim.tensor([1.0, 0.3])  # however small the error of standing still is
     env.sim.write("qpos", env.sim.tensor([TILE, 0, 1, 0, 1, 0, 0]), only(env, 2), joint="root")
     for _ in range(10):
         env.step(constant(env))
-    assert level.tolist() == [2, 1, 0]
-    assert (env.sim.qpos[:, 0] / TILE).round().tolist() == [2, 1, 0]
+    assert level.tolist() == [2, 0, 0, 0]
+    assert (env.sim.qpos[:, 0] / TILE).round().tolist() == [2, 0, 0, 0]
 
 
 @pytest.mark.slow

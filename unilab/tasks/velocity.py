@@ -35,7 +35,8 @@ YAW_TOLERANCE = 2 / 3  # rad/s: the error at which `track_yaw` falls to 37%
 MID_STANCE = -2 / math.pi  # the mean of the gait's sine while a foot is down, so that standing pays as walking does
 OFF_ARC = -0.7, 1.2  # swing heights too high and too low, beyond which a foot costs no more: a stumble is no disaster
 TREMBLE_AT_REST = 3.0  # a change of action counts this many times when told to stand
-PASSING_ERROR = 0.35  # m/s on average, under which an episode earns rougher ground
+PASSING, FAILING = 0.55, 0.3  # of the commanded distance, at which an episode earns rougher ground, or easier
+STUMBLE = 0.6  # rad from upright: on wheels or among edges, training goes back to the moments before that
 
 # A biped needs more practice, most of all at standing.
 ITERATIONS, BIPED_ITERATIONS = 400, 1600
@@ -57,6 +58,12 @@ FULL_STEPS = 0.1  # m/s sideways, from which its steps have their full height
 PARKING_BONUS, PARKING_SPEED, PARKING_ROLL = 4.0, 0.1, 0.6  # it falls to 37% at so many m/s, or rad of the wheels
 MAX_ROLL = 1.5  # rad. A robot that is pushed further parks where it is then
 FALL_COST = 800.0  # about 2 s of reward. Or it risks spinning its wheels on a slippery floor, to reach its speed sooner
+
+# Among stairs, gaps and boxes, a robot would rather stop at an edge than risk it.
+EDGE_ITERATIONS = 2600
+EDGE_EPISODE = 6.0  # s, in training. A level is earned once in an episode, so long ones keep it on easy ground
+PROGRESS_BONUS = 6.0  # in full at a speed of `speed_tolerance`, so that haste gains nothing
+ROLL_COST, STEEP_COST, FREE_TILT = 9.0, 20.0, 0.4  # per rad², and per rad beyond a staircase's slope
 
 
 class Velocity(parts.LeggedTask):
@@ -151,6 +158,8 @@ class Velocity(parts.LeggedTask):
             self.training_iterations, self.ease_in_iterations = BIPED_ITERATIONS, BIPED_EASE_IN
         elif self._rolls:
             self.training_iterations, self.ease_in_iterations = ROLLING_ITERATIONS, ROLLING_EASE_IN
+        self._climbs = bool(self.terrain and self.terrain.has_edges)
+        self.training_iterations = EDGE_ITERATIONS if self._climbs else self.training_iterations
         self.denoised_terms = [] if len(self.feet) <= 2 else DENOISED
 
         self.walker, self.root = self.standing_robot(sim), self.root_joint(sim)
@@ -183,6 +192,12 @@ class Velocity(parts.LeggedTask):
         self.command = self._joystick.command
         self._speed_error, self._yaw_error = sim.buffer("error", 2).unbind(dim=1)
         self.episode_error, self.base_height = sim.buffer("episode_error"), sim.buffer("base_height")
+        if self.terrain:
+            self._covered = sim.buffer("unilab_covered", 2)  # the sum of `_progress`
+        seconds = EDGE_EPISODE if self._climbs else self.max_episode_seconds
+        self._drills = (
+            parts.Drills(sim, self.gait_seconds, self.command, seconds) if self._climbs or self._rolls else None
+        )
         # Feet hold a robot in its place, and wheels do not. But on two, to turn the wheels back is to fall over.
         self._parks = self._rolls and self.can_stand and len(self.feet) > 2
         if self._parks:
@@ -212,17 +227,18 @@ class Velocity(parts.LeggedTask):
     def _has_fallen(self) -> Tensor:
         return (self._imu.up[:, 2] < math.cos(MAX_TILT)) | (self.base_height < self.fallen_height * self.height)
 
+    def truncations(self, sim: Sim) -> dict[str, Tensor]:
+        return {"practice_end": self._drills.is_over()} if self._drills else {}
+
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         imu, touching, rest = self._imu, self.contacts.touching, self._joystick.rest
         stepping = self._stepping()
         swing = stepping * self._gait.swing + (1 - stepping) * MID_STANCE  # positive while a foot should be in the air
         heights = self._feet.heights(self.ground)
-        if self.swing_lookahead:
-            ahead = rotations.turn_to(imu.forward, self.swing_lookahead * self.command[:, :2])
-            heights = heights.minimum(self._feet.heights(self.ground, ahead))
+        heights = heights.minimum(self._heights_ahead()) if self.swing_lookahead else heights
         off_arc = (swing - heights / self.swing_height).clamp(*OFF_ARC)
         slip = self._feet.velocity[..., :2].square().sum(dim=2) * (not self.wheels)
-        sag = self.base_height / self.height - 1
+        sag = (self._height_over_feet() if self._climbs else self.base_height) / self.height - 1
         if self.ground.level is None:  # striding over a gap is not a leap of its depth
             sag = sag.clamp(max=1)
         change = (sim.action - sim.last_action) * self._is_active
@@ -242,7 +258,12 @@ class Velocity(parts.LeggedTask):
             "action_rate": -trembling.square().sum(dim=1) / self._num_active,
             "torque": -(self._driven.torque / self._usual_torque).square().sum(dim=1),
         }
-        if self._rolls:  # these two ease in: from the start, they would teach it to stay where it is
+        if self._climbs:
+            progress = (self._progress()[:, 0] / self.speed_tolerance).clamp(max=1)
+            terms["progress"] = PROGRESS_BONUS * progress * terms["track_yaw"]  # or it would turn away from an edge
+            steepness = (imu.up[:, :2].norm(dim=1) - FREE_TILT).clamp(min=0)
+            terms["tipping"] = -ROLL_COST * imu.up[:, 1].square() - STEEP_COST * steepness
+        if self._rolls or self._climbs:  # these two ease in: from the start, they would teach it to stay where it is
             terms["fall"] = -FALL_COST * sim.difficulty * self._has_fallen()
         if self._rolls and self.can_stand:
             unrest = self._speed_error / PARKING_SPEED
@@ -254,6 +275,20 @@ class Velocity(parts.LeggedTask):
         """(num_envs, 1): from 0 if the feet should stay down, to 1 for full steps."""
         moving = 1 - self._joystick.rest
         return moving * (self.command[:, 1:2].abs() / FULL_STEPS).clamp(max=1) if self._rolls else moving
+
+    def _progress(self) -> Tensor:
+        """(num_envs, 2), in m/s: its speed along the command, up to the commanded speed, and that speed."""
+        speed = self.command[:, :2].norm(dim=1)
+        along = (self.command[:, :2] * self._imu.velocity[:, :2]).sum(dim=1) / speed.clamp(min=1e-3)
+        return torch.stack([along.minimum(speed), speed], dim=1)
+
+    def _heights_ahead(self) -> Tensor:
+        ahead = rotations.turn_to(self._imu.forward, self.swing_lookahead * self.command[:, :2])
+        return self._feet.heights(self.ground, ahead)
+
+    def _height_over_feet(self) -> Tensor:
+        """Over the ground at their standing places. That under the base jumps by a whole step."""
+        return self._imu.position[:, 2] - self.ground(self._imu.around(self._feet.standing[:, :2])).mean(dim=1)
 
     def _bends(self, sim: Sim) -> Tensor:
         """From the standing pose, of all joints but the wheels."""
@@ -282,14 +317,19 @@ class Velocity(parts.LeggedTask):
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
         ended = terminated | truncated
+        if self._drills:
+            self._drills.note(terminated | (self._imu.up[:, 2] < math.cos(STUMBLE)))
+        if self.curriculum:
+            covered, asked = self._covered.add_(self._progress()).unbind(dim=1)
+            follows = (covered >= PASSING * asked) & (self.episode_error < self.speed_tolerance * sim.episode_step)
+            counts = ended & ~self._drills.is_drill if self._drills else ended
+            failed = counts & (terminated | (covered < FAILING * asked))
+            self.curriculum.update(sim, counts & follows & ~failed, failed)
+            self.curriculum.keep_on_tile(sim, ~ended)
         self._joystick.advance(ended)
         if self._parks:
             self._rolled.add_(sim.dt * self._wheels.velocity).clamp_(-MAX_ROLL, MAX_ROLL).mul_(self._joystick.rest >= 1)
         parts.push(sim, self.root, self.push_speed, min(self.push_seconds, 1e30) * self._push_interval)
-        if self.curriculum:
-            passed = truncated & (self.episode_error < PASSING_ERROR * sim.episode_step)
-            self.curriculum.keep_on_tile(sim, ~ended)
-            self.curriculum.update(sim, passed, terminated)
 
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
         sensed = self._sense(sim)
@@ -298,6 +338,7 @@ class Velocity(parts.LeggedTask):
             "height": self.ground.clearance(self._imu.position),
             "foot_heights": self._feet.heights(self.ground),
             "foot_contacts": self.contacts.touching,
+            **({"foot_heights_ahead": self._heights_ahead()} if self.swing_lookahead else {}),
         }
         policy = {name: x for name, x in sensed.items() if name not in self._hidden}
         return {"policy": self._noise.add(policy), "critic": sensed | privileged}
@@ -319,17 +360,23 @@ class Velocity(parts.LeggedTask):
     def reset(self, sim: Sim, mask: Tensor) -> None:
         self._joystick.reset(mask)
         self._start.reset(mask, self.curriculum)
+        if self._drills:
+            self._drills.reset(mask)
 
     # For the learner.
 
     def before_training(self, sim: Sim) -> None:
         self._push_interval.fill_(BIPED_PUSH_INTERVAL if len(self.feet) <= 2 else 1.0)
         self._joystick.swerve(BIPED_SWERVES if len(self.feet) <= 2 else 0.0)
+        if self._drills:
+            self._drills.switch(on=True)
 
     def before_evaluation(self, sim: Sim) -> None:
         self._push_interval.fill_(1.0)
         self._joystick.swerve(0.0)
         self._joystick.leave_out_stops()  # standing still would be an easy way to a low error
+        if self._drills:
+            self._drills.switch(on=False)
 
     def ignored_columns(self, sim: Sim) -> dict[str, list[int]]:
         """An arm that hardly moves gives only noise, which would more than double the steps that walking takes."""

@@ -12,6 +12,7 @@ from unilab.robots.legged.gait import default_gait
 from unilab.robots.loading import load_robot
 from unilab.tasks.parts.contact_forces import enable_contact_forces
 from unilab.tasks.parts.depth_camera import DepthCamera
+from unilab.tasks.parts.drills import Drills
 from unilab.tasks.parts.fallen_start import FallenStart
 from unilab.tasks.parts.feet import Feet
 from unilab.tasks.parts.footing import Footing
@@ -37,6 +38,7 @@ __all__ = [
     "Count",
     "Curriculum",
     "DepthCamera",
+    "Drills",
     "FallenStart",
     "Feet",
     "Footing",

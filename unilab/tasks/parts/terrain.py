@@ -178,16 +178,12 @@ class Curriculum:
     def start_positions(self, sim: Sim) -> Tensor:
         """(num_envs, 2): anywhere on each env's tile that its kind allows."""
         self.level.clamp_(max=self._levels - 1)  # a run may be loaded with fewer levels than it was trained on
-        return self._centres() + self._within[self.level, self._column, None] * sim.uniform(
-            -1.0, 1.0, (sim.num_envs, 2)
-        )
+        centres = self._side * torch.stack([self.level, self._column], dim=1)
+        return centres + self._within[self.level, self._column, None] * sim.uniform(-1.0, 1.0, (sim.num_envs, 2))
 
     def keep_on_tile(self, sim: Sim, running: Tensor) -> None:
         """For `advance`: move back the `running` robots that have walked out of one repeat of their pattern."""
         qpos = sim.joint(self._joint).qpos
-        repeats = ((qpos[:, :2] - self._centres()) / PERIOD).round_()
+        repeats = ((qpos[:, :2] - self._side * (qpos[:, :2] / self._side).round_()) / PERIOD).round_()
         moved = qpos - PERIOD * torch.nn.functional.pad(repeats, (0, 5))
         sim.write("qpos", moved, running & repeats.any(dim=1), joint=self._joint)
-
-    def _centres(self) -> Tensor:
-        return self._side * torch.stack([self.level, self._column], dim=1)
