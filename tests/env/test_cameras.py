@@ -1,5 +1,6 @@
 import math
 
+import mujoco
 import pytest
 import torch
 
@@ -47,3 +48,39 @@ def test_cameras_make_no_host_read_and_replay_from_a_tape(warp):
 def test_a_bad_camera_is_refused(camera, message):
     with pytest.raises(unilab.ConfigError, match=message):
         unilab.make("cartpole", num_envs=1, backend="cpu").sim.camera(*camera)
+
+
+class Peephole(unilab.Task):
+    """A camera 5 cm above one box, through which it would see another, in a scene of 200 m."""
+
+    visual: str = ""
+
+    def build(self):
+        return mujoco.MjSpec.from_string(f"""<mujoco><statistic extent="200"/>{self.visual}<worldbody>
+            <camera name="eye" pos="0 0 .05"/><geom type="box" size="9 9 .1" pos="0 0 -.1"/>
+            <geom type="box" size="9 9 .1" pos="0 0 -3.1"/>
+            <body pos="50 0 0"><joint name="j"/><geom size="1"/></body></worldbody>
+            <actuator><motor joint="j"/></actuator></mujoco>""")
+
+    def setup(self, sim):
+        self.eye = sim.camera("eye", 4, 4)
+
+    def act(self, sim, action):
+        return action
+
+    def rewards(self, sim):
+        return {"none": 0 * sim.qpos[:, 0]}
+
+    def observe(self, sim):
+        return {"policy": {"depth": self.eye.depth.flatten(1)}}
+
+
+@pytest.mark.parametrize(
+    ("visual", "near", "depth"),
+    [("", 0.01, 0.05), ("", None, 3.05), ('<visual><map znear=".005"/></visual>', 0.01, 3.05)],
+)
+def test_a_camera_sees_what_is_near_in_a_large_scene_unless_told_otherwise(engine, visual, near, depth):
+    settings = engine if near else engine | {"camera_near": None}
+    env = unilab.make(Peephole, {"visual": visual}, num_envs=2, **settings)
+    assert env.reset()[0]["policy"].flatten().tolist() == pytest.approx([depth] * 32, abs=1e-3)
+    assert env.sim.model.vis.map.znear == pytest.approx(0.005 if visual else 0.01)

@@ -124,6 +124,7 @@ class EnvCfg(Checked):
 
     obs_history: _Frames | dict[str, _Frames] = 1
     action_delay: Annotated[_Delay | tuple[_Delay, _Delay], AfterValidator(_ordered)] = 0
+    camera_near: Annotated[float, Field(gt=0, le=1e6)] | None = 0.01
 
 
 def frames_by_group(obs_history: Any) -> dict[str, Any]:

@@ -61,6 +61,7 @@ def build_stepper(
 
     context = make_context(task, backend, scene.dt, cfg.seed, may_branch=on_host and not cfg.compile)
     context.longest_delay = max(cfg.action_delay) if isinstance(cfg.action_delay, tuple) else cfg.action_delay
+    context.camera_near = cfg.camera_near
     randomizer = Randomizer(cfg, context)
     start_delays(backend, cfg.randomize or (), stored_model)
     task.setup(context.sim)

@@ -1,10 +1,24 @@
-"""Where a camera is and what it sees, for someone who must mount a real one."""
+"""Where a camera is and what it sees."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import mujoco
 import numpy as np
+
+
+@contextlib.contextmanager
+def seeing_from(model: mujoco.MjModel, near: float | None) -> Iterator[None]:
+    """Around making a camera. MuJoCo's sees through all that is nearer than a hundredth of the scene's size."""
+    own = model.vis.map.znear
+    if near and own == mujoco.MjSpec().visual.map.znear:
+        model.vis.map.znear = min(own, near / model.stat.extent)
+    try:
+        yield
+    finally:
+        model.vis.map.znear = own
 
 
 def describe_camera(model: mujoco.MjModel, name: str, width: int, height: int) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from unilab.backends.base import FIELDS, WRITABLE_FIELDS
 from unilab.common.memory import require_memory
 from unilab.common.mjmodel import control_range, object_id, require_model_field
 from unilab.env.agents import checked_columns
+from unilab.env.cameras import seeing_from
 from unilab.env.rays import BYTES_PER_RAY, ray_bundle
 from unilab.env.step.state_store import Lifetime
 from unilab.errors import ConfigError, TaskError, suggest
@@ -190,7 +191,9 @@ class Sim:
             if not all(isinstance(side, int) and 1 <= side <= MAX_IMAGE_SIDE for side in (width, height)):
                 raise ConfigError(f"sim.{key} needs a width and a height of 1 to {MAX_IMAGE_SIDE} pixels.")
             require_memory(self.num_envs, _BYTES_PER_PIXEL * width * height, self.device, "the camera's resolution")
-            for kind, image in zip(Camera._fields, self._backend.camera(camera, width, height), strict=True):
+            with seeing_from(self._backend.model, self._context.camera_near):
+                images = self._backend.camera(camera, width, height)
+            for kind, image in zip(Camera._fields, images, strict=True):
                 self._context.view(f"{key}.{kind}", image.detach)
             self._context.cameras.append((name, width, height))
         return Camera(*(self._context.views[f"{key}.{kind}"] for kind in Camera._fields))

@@ -100,7 +100,7 @@ def _from_version_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
         ranks = [rank | {"learner": _own_state_of_version_2(rank["learner"])} for rank in ranks]
     files = {name: _with_moved_modules(x) if name.endswith(".py") else x for name, x in checkpoint["files"].items()}
     sections = {key: _with_plain_draws(config[key]) for key in ("task", "env")}
-    config = config | sections | {"task": former | sections["task"], "algo": algo}
+    config = config | {"task": former | sections["task"], "env": sections["env"] | {"camera_near": None}, "algo": algo}
     return checkpoint | {"config": config, "learner": learner, "ranks": ranks, "files": files}
 
 

@@ -36,6 +36,7 @@ class StepContext:
         on_input: What `sim.controller_input` does.
         agents: Each agent's action columns, by its name.
         cameras: Each that is in use, as its name, width and height.
+        camera_near: As in `EnvCfg`.
         longest_delay: Of an action, in steps.
         is_set_up: The task's `setup` is over.
         is_built: The dry run is over, so the step can take on no more work.
@@ -59,6 +60,7 @@ class StepContext:
         self.after_reset: list[Callable[[Tensor], None]] = []
         self.on_input: Callable[[str, Tensor], Tensor] = lambda name, values: values
         self.cameras: list[tuple[str, int, int]] = []
+        self.camera_near: float | None = None
         self.longest_delay = 0
         self._write_counts: dict[str, int] = {}
         self._phase: str | None = None
