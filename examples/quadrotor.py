@@ -58,6 +58,7 @@ class Quadrotor(unilab.Task):
             "velocity": noisy(sim, base.linear_velocity("local"), 0.05),
             "gyro": noisy(sim, base.angular_velocity("local"), 0.05),
             "gravity": noisy(sim, self.drone.projected_gravity, 0.02),
+            "last_action": sim.action.clamp(-1, 1),  # or it could not tell that it is heavier than it should be
         }
         return {"policy": policy}
 
