@@ -69,13 +69,18 @@ def test_wild_actions_move_the_targets_no_faster_and_no_further_than_they_may():
     assert torch.cat(steps).max() == pytest.approx(3 * env.dt, abs=1e-5)
 
 
-def test_an_action_is_a_speed_and_targets_return_to_the_standing_pose():
-    env = make({"action_scale": 0.2, "effort": 1})
+def test_an_action_is_a_speed_until_the_robot_stands_and_then_a_position():
+    env = make({"action_scale": 0.2, "effort": 1}, 2)
     stand_up(env)
-    pose = env.sim.qpos[:, 7:].clone()
+    pose, lying = env.sim.qpos[:, 7:].clone(), env.sim.qpos.clone()
+    lying[:, 3:7] = env.sim.tensor([0, 1, 0, 0])
+    env.sim.write("qpos", lying, only(env, 1))
     env.step(constant(env, 0.5))
-    assert env.sim.ctrl - pose == pytest.approx(11 * 0.2 * 0.5 * env.dt, abs=1e-5)
-    for _ in range(100):
+    assert (env.sim.ctrl - pose)[1] == pytest.approx(11 * 0.2 * 0.5 * env.dt, abs=1e-5)
+    for _ in range(50):
+        env.step(constant(env, 0.5))
+    assert (env.sim.ctrl - pose)[0] == pytest.approx(0.2 * 0.5, rel=0.06)  # less its drift back
+    for _ in range(140):
         env.step(constant(env))
     assert (env.sim.ctrl - pose).abs().max() < 1e-3
 
@@ -85,26 +90,33 @@ def make_biped(num_envs=4, **cfg):
     return make({"robot": "robot.xml"}, num_envs, **cfg)
 
 
-@pytest.mark.slow
-def test_in_training_alone_a_third_of_the_bipeds_start_in_balanced_squats():
-    env = make_biped(48)
-    model, data, heights = env.sim.model, mujoco.MjData(env.sim.model), []
+@pytest.mark.parametrize("maker", [make, make_biped])
+def test_in_training_alone_a_hoist_pulls_up_on_a_point_above_the_trunk(maker):
+    env = maker()
+    model, data = env.sim.model, mujoco.MjData(env.sim.model)
     env.task.before_training(env.sim)
-    env.reset()
-    for data.qpos[:] in env.sim.qpos[1::3]:
-        mujoco.mj_forward(model, data)
-        feet = np.array([data.body(name).xpos for name in env.task.feet])
-        assert feet[:, 2].max() < 0.2 * env.task.height and min(data.body(x).xmat[8] for x in env.task.feet) > 0.95
-        assert np.linalg.norm((data.subtree_com[1] - feet.mean(axis=0))[:2]) < 0.12 * env.task.height
-        heights.append(data.qpos[2] / env.task.height)
-    assert min(heights) < 0.7 and max(heights) > 0.9
-    ended = torch.stack([env.step(constant(env)).truncated.clone() for _ in range(160)]).any(dim=0)
-    assert ended.tolist() == [False, True, False] * 16
+    env.step(constant(env))
+    for data.qpos[:], applied in zip(env.sim.qpos, env.sim.xfrc_applied.numpy(), strict=True):
+        mujoco.mj_kinematics(model, data)
+        force, torque = applied.sum(axis=0).reshape(2, 3)
+        assert force == pytest.approx([0, 0, 0.7 * 9.81 * model.body_subtreemass[1]], rel=1e-4)
+        turning = np.cross(data.xmat[1].reshape(3, 3)[:, 2], force)  # with a lever of 1 m along its own z axis
+        lever = torque @ turning / (turning @ turning)
+        assert 0 < lever < env.task.height and torque == pytest.approx(lever * turning, abs=1e-3)
 
     env.task.before_evaluation(env.sim)
-    env.reset()
-    assert env.sim.qpos[:, 2].max() < 0.75 * env.task.height
-    assert not any(env.step(constant(env)).truncated.any() for _ in range(160))
+    env.step(constant(env))
+    assert not env.sim.xfrc_applied.any()
+
+
+def test_the_hoist_lets_go_of_a_robot_that_ends_its_episodes_standing_and_of_no_other():
+    env = make({"max_episode_seconds": 0.04}, 2)
+    env.task.before_training(env.sim)
+    shares = []
+    for _ in range(20):
+        env.sim.write("qpos", env.sim.tensor(env.sim.model.key_qpos[0]), only(env, 0))
+        shares.append([env.step(constant(env)) for _ in range(2)][-1].info["metrics"]["hoist"].tolist())
+    assert shares[1] == pytest.approx([0.66, 0.7]) and shares[-1] == pytest.approx([0, 0.7])
 
 
 def test_success_needs_standing_still_at_the_end_and_no_limit_broken_on_the_way():

@@ -23,6 +23,10 @@ MAX_ACTION = 6.0
 # An action is a speed, so that random actions add up to large, slow movements, such as turn a robot over.
 ACTION_SPEED = 11.0  # action scales a second
 RETURN_SECONDS = 0.4  # the time constant with which a target drifts back to the standing pose
+FULL_ACTION = 1.5  # beyond which a target hardly moves faster, so that exploring would change nothing
+# As it settles into standing, a leg's action becomes a position, which keeps still better, and other joints rest.
+SETTLING_TILT, SETTLING_BEND = (0.6, 0.3), (1.1, 0.8)  # from and to, in rad: the second is of its most bent leg joint
+SETTLING = 0.5  # of the way to that position, in a step
 # The most that is added to a reading either way, in its own units, and the part of that which is always there.
 NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0}
 BIAS = {"gyro": 0.03, "up": 0.02, "joint_positions": 0.015}
@@ -36,11 +40,14 @@ STILL_SECONDS = 0.5
 
 POSE_TOLERANCE = 0.3  # rad on average, at which `pose` falls to 37%
 FAR_POSE = 1.5  # rad, as a root mean square, from which `unfold` pays
-CALM_TOLERANCE = 1.0  # rad/s of the joints, at which `calm` falls to 37%
 EASY_SHARE = 0.7  # of a limit of torque or speed, beyond which `strain` costs
 ITERATIONS, BIPED_ITERATIONS = 900, 6400
-EASE_IN, BIPED_EASE_IN = 400, 2000  # iterations
-EARLY_COST = 0.3  # of what the limits cost in the end. With more from the start, it learns to lie still
+EASE_IN, BIPED_EASE_IN = 400, 2400  # iterations
+PRACTICE_SECONDS = 4.0  # an episode in training, where a hoist helps it up
+RISEN = 0.8, 0.5  # standing heights, and rad of tilt: if it ends so, the hoist helps less
+EARLY_COST = 0.3  # of what the limits cost a quadruped in the end. With more from the start, it learns to lie still
+BIPED_COST = 5.0  # likewise, for a biped in the end
+ARM_EFFORT = 2 / 3  # of `effort`, for all but the legs: the body's weight knocks those joints about
 
 # A biped rises only once its feet are under it. These are in standing heights.
 FAR_FEET = 0.7  # from the centre of mass, from which `footing` pays
@@ -73,9 +80,10 @@ class Getup(parts.LeggedTask):
         "upright": 3.0,
         "height": 2.0,
         "unfold": 3.0,
-        "pose": 2.0,
-        "calm": 2.0,
+        "pose": 8.0,
+        "calm": 8.0,
         "action_rate": 0.004,
+        "excess": 0.02,
         "strain": 10.0,
         "over_limit": 20.0,
     }
@@ -99,7 +107,8 @@ class Getup(parts.LeggedTask):
         self.fill_in(joints=list(scales), action_scale=scales)
         if self.max_episode_seconds and self.max_episode_seconds < STILL_SECONDS:
             log.warning("No episode of %g s can succeed. Raise task.max_episode_seconds.", self.max_episode_seconds)
-        self.fill_in(max_episode_seconds=self.max_episode_seconds or (8.0 if is_biped else 4.0))
+        seconds = 8 if is_biped else max(4, math.ceil(7 * math.sqrt(self.height)))  # a tall robot rolls over slowly
+        self.fill_in(max_episode_seconds=self.max_episode_seconds or float(seconds))
         return spec
 
     def setup(self, sim: Sim) -> None:
@@ -115,13 +124,15 @@ class Getup(parts.LeggedTask):
         self.contacts = self._feet.contacts
         if self._is_biped:
             self._footing = parts.Footing(sim, self, self.body, self._feet)
-        self._squats = parts.SquatStart(sim, self) if self._is_biped else None
+        self._hoist = parts.Hoist(sim, self, PRACTICE_SECONDS)
 
         self._scale, self._kp, self._kd = (sim.tensor(self.by_joint(x)) for x in (self.action_scale, self.kp, self.kd))
         self._max_torque = self._driven.torque_limits.abs().amin(dim=0)
         self._max_speed = self._driven.speed_limits.clamp(max=self.max_joint_speed)
         self._reach = (self._max_speed / 2).clamp(max=self.target_speed) * sim.dt
-        self._lead = self.effort * self._max_torque / self._kp
+        legs = self.carrying_joints(sim)
+        self._is_leg = sim.tensor([name in legs for name in self.joints])
+        self._lead = self.effort * (ARM_EFFORT + (1 - ARM_EFFORT) * self._is_leg) * self._max_torque / self._kp
 
         self._targets, self._load = sim.buffer("targets", self.num_actions), sim.buffer("load", (2, self.num_actions))
         self._still_steps, self._was_over = sim.buffer("still_steps"), sim.buffer("was_over", dtype=torch.bool)
@@ -132,8 +143,9 @@ class Getup(parts.LeggedTask):
 
     def act(self, sim: Sim, action: Tensor) -> Tensor:
         joints, last = self._driven, self._last_targets(sim)
-        speed = ACTION_SPEED * self._scale * action.clamp(-MAX_ACTION, MAX_ACTION)
-        wanted = last + sim.dt * (speed - (last - joints.default_position) / RETURN_SECONDS)
+        scaled, settled = self._scale * action.clamp(-MAX_ACTION, MAX_ACTION), self._settled()[:, None]
+        speed = (1 - settled) * ACTION_SPEED * scaled - (last - joints.default_position) / RETURN_SECONDS
+        wanted = (last + sim.dt * speed).lerp(joints.default_position + scaled, SETTLING * settled * self._is_leg)
         targets = wanted.clamp(*joints.position_limits).clamp(last - self._reach, last + self._reach)
         coasting = joints.position + self._kd / self._kp * joints.velocity  # the target that asks for no torque
         targets = targets.clamp(coasting - self._lead, coasting + self._lead)
@@ -142,6 +154,11 @@ class Getup(parts.LeggedTask):
 
     def _last_targets(self, sim: Sim) -> Tensor:
         return torch.where(sim.episode_step[:, None] > 0, self._targets, self._driven.position)
+
+    def _settled(self) -> Tensor:
+        """From 0 to 1, by what a real robot can sense."""
+        bend = ((self._driven.position - self._driven.default_position).abs() * self._is_leg).amax(dim=1)
+        return _ramp(self._tilt(), *SETTLING_TILT) * _ramp(bend, *SETTLING_BEND)
 
     def measure(self, sim: Sim) -> None:
         """A motor cuts its torque off at the limit, so what counts is the torque that its servo asks for."""
@@ -164,22 +181,24 @@ class Getup(parts.LeggedTask):
         return (self._driven.position - self._driven.default_position).abs().mean(dim=1)
 
     def truncations(self, sim: Sim) -> dict[str, Tensor]:
-        return {"practice_end": self._squats.is_over(self._rise())} if self._squats else {}
+        return {"practice_end": self._hoist.is_over()}
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         """Each stage pays only once the one before it is reached: turn over, rise, take the pose, and keep still."""
         turned, rise = self._imu.up[:, 2].clamp(min=0).square(), self._rise().clamp(0, 1)
-        risen = turned * (2 * rise - 1).clamp(min=0) * self.contacts.touching.float().mean(dim=1)
+        risen = _ramp(rise, 0.5, 1) * _ramp(self._tilt(), math.pi / 2, 0)
+        is_down = (1 + self.contacts.touching.float().mean(dim=1)) / 2
         bends = (self._driven.position - self._driven.default_position).square().mean(dim=1).sqrt()
-        unrest = self._driven.velocity.abs().mean(dim=1) + self._imu.gyro.norm(dim=1)
-        cost = EARLY_COST + (1 - EARLY_COST) * sim.difficulty
+        sway = self._imu.gyro.norm(dim=1) + 2 * self._imu.velocity.norm(dim=1)
+        cost = EARLY_COST + (1 - EARLY_COST) * sim.difficulty + self._is_biped * (BIPED_COST - 1) * sim.difficulty**4
         terms = {
             "upright": self._most_upright,  # the best so far, or it would rather prop itself up than swing and roll
             "height": turned * rise,
             "unfold": (rise if self._is_biped else turned) * (1 - bends / FAR_POSE).clamp(min=0),
             "pose": risen * (-self._pose_error() / POSE_TOLERANCE).exp(),
-            "calm": risen * (-unrest / CALM_TOLERANCE).exp(),
+            "calm": risen * is_down / (1 + sway + self._driven.velocity.abs().mean(dim=1)),
             "action_rate": -(sim.action - sim.last_action).square().sum(dim=1),
+            "excess": -(sim.action.abs() - FULL_ACTION).clamp(min=0).square().sum(dim=1),
             "strain": -cost * (self._load - EASY_SHARE).clamp(0, 1).square().sum(dim=(1, 2)),
             "over_limit": -cost * (self._load.amax(dim=(1, 2)) > 1).float(),
         }
@@ -187,7 +206,8 @@ class Getup(parts.LeggedTask):
 
     def _biped_rewards(self) -> dict[str, Tensor]:
         """To sit is upright too, but leads nowhere. It should roll face down, and lift its weight over flat feet."""
-        rise = (self.ground.clearance(self._footing.centre) / self.height).clamp(0, 1)
+        rise = self._rise().clamp(0, 1)
+        head = (self.ground.clearance(self._hoist.hook) / self._hoist.height).clamp(0, 1)
         offsets = self._footing.offsets() / self.height
         feet, behind = offsets[..., :2], -(offsets * self._imu.forward[:, None]).sum(dim=2)
         away = feet.mean(dim=1).norm(dim=1) + (feet.norm(dim=2).mean(dim=1) - FOOT_SPREAD).clamp(min=0) / 2
@@ -195,8 +215,8 @@ class Getup(parts.LeggedTask):
         planted = (-lift / FOOT_LIFT).exp() * (1 + self._footing.flatness().mean(dim=1)) / 2
         supine = (self._imu.forward[:, 2].clamp(-1, 1).asin() - FREE_LEAN).clamp(min=0) / (math.pi / 2 - FREE_LEAN)
         return {
-            "upright": 2 * rise * (1 - self._tilt() / math.pi),
-            "height": 2 * rise,
+            "upright": 2 * rise * head,
+            "height": rise + head,
             "supine": -3 * supine,
             "footing": 3 * planted * (1 - supine) * (1 - away / FAR_FEET).clamp(min=0),
             "arch": -5 * (behind - FREE_ARCH).clamp(min=0).mean(dim=1),
@@ -205,7 +225,11 @@ class Getup(parts.LeggedTask):
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
         stands = self._still_steps >= round(STILL_SECONDS / sim.dt)
-        return {"success": stands & ~self._was_over, "stands": stands, "over_limit": self._was_over}
+        metrics = {"success": stands & ~self._was_over, "stands": stands, "over_limit": self._was_over}
+        return metrics | {"hoist": self._hoist.share}
+
+    def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
+        self._hoist.advance(truncated, (self._rise() > RISEN[0]) & (self._tilt() < RISEN[1]))
 
     def observe(self, sim: Sim) -> dict[str, dict[str, Tensor]]:
         sensed = self._sense(sim)
@@ -218,7 +242,7 @@ class Getup(parts.LeggedTask):
             }
         else:
             privileged["most_upright"] = self._most_upright
-        return {"policy": self._noise.add(sensed), "critic": sensed | privileged}
+        return {"policy": self._noise.add(sensed), "critic": sensed | privileged | {"hoist": self._hoist.share}}
 
     def _sense(self, sim: Sim) -> dict[str, Tensor]:
         """What a real robot has."""
@@ -232,18 +256,14 @@ class Getup(parts.LeggedTask):
 
     def reset(self, sim: Sim, mask: Tensor) -> None:
         self._start.reset(mask)
-        if self._squats:
-            self._squats.reset(mask)
 
     # For the learner.
 
     def before_training(self, sim: Sim) -> None:
-        if self._squats:
-            self._squats.switch(on=True)
+        self._hoist.switch(on=True)
 
     def before_evaluation(self, sim: Sim) -> None:
-        if self._squats:
-            self._squats.switch(on=False)
+        self._hoist.switch(on=False)
 
     def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
         """It is verified on mirrored rollouts, which also give the mirror of each observation."""
@@ -267,3 +287,7 @@ class Getup(parts.LeggedTask):
             "targets": joints | {"formula": "the last step's joint targets, or at the start qpos, less offset"},
         }
         return described
+
+
+def _ramp(x: Tensor, zero: float, one: float) -> Tensor:
+    return ((x - zero) / (one - zero)).clamp(0, 1)

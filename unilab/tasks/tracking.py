@@ -42,7 +42,6 @@ POSITION_TOLERANCE = 0.5  # standing heights: loose, since the policy has only i
 JOINT_TOLERANCE = 0.15  # rad
 
 # A limb is left to its servos if it is light, and stays off the ground.
-LIGHT_LIMB = 0.2  # of the robot's mass
 LOW_LIMB = 0.2  # standing heights, below which it may have to carry weight
 
 # On two legs, a motion takes the longer to learn, the further its feet move.
@@ -271,9 +270,8 @@ class Tracking(parts.LeggedTask):
     def ignored_columns(self, sim: Sim) -> dict[str, list[int]]:
         """A light limb that stays off the ground, such as an arm, follows the motion well without being learned."""
         model, low = sim.model, [name for name, z in self.reference.lowest.items() if z < LOW_LIMB * self.height]
-        carrying, most = self.carrying_joints(sim, (*self.feet, *low)), LIGHT_LIMB * model.body(self.base).subtreemass
-        masses = {name: model.body_subtreemass[model.joint(name).bodyid] for name in self.joints}
-        idle = [column for column, name in enumerate(self.joints) if name not in carrying and masses[name] < most]
+        carrying, is_heavy = self.carrying_joints(sim, (*self.feet, *low)), self.heavy_bodies(sim)[model.jnt_bodyid]
+        idle = [i for i, name in enumerate(self.joints) if name not in carrying and not is_heavy[model.joint(name).id]]
         terms = ("action", "last_action", "joint_errors", "joint_velocities", "reference", "reference_ahead")
         claimed = dict.fromkeys((*terms, "average_joint_errors", "average_last_action"), idle)
         return parts.verified_idle_columns(self, sim, claimed, self.joints, served=("bodies", "joints", "fall"))

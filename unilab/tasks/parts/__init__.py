@@ -20,6 +20,7 @@ from unilab.tasks.parts.gait import Gait
 from unilab.tasks.parts.hand_task import HandTask
 from unilab.tasks.parts.height_map import HeightMap
 from unilab.tasks.parts.height_scan import HeightScan, ScanGrid
+from unilab.tasks.parts.hoist import Hoist
 from unilab.tasks.parts.imu import Imu
 from unilab.tasks.parts.joystick import Joystick
 from unilab.tasks.parts.legged_mirror import LeggedMirror, legged_symmetry
@@ -29,7 +30,6 @@ from unilab.tasks.parts.odometry import Odometry
 from unilab.tasks.parts.pushes import push
 from unilab.tasks.parts.rays import Rays
 from unilab.tasks.parts.reference import Reference, Row, add_motion
-from unilab.tasks.parts.squat_start import SquatStart
 from unilab.tasks.parts.standing_start import StandingStart
 from unilab.tasks.parts.terrain import Curriculum, Terrain
 from unilab.tasks.parts.tile import Tile
@@ -46,6 +46,7 @@ __all__ = [
     "HandTask",
     "HeightMap",
     "HeightScan",
+    "Hoist",
     "Imu",
     "Inferred",
     "Joystick",
@@ -62,7 +63,6 @@ __all__ = [
     "Reference",
     "Row",
     "ScanGrid",
-    "SquatStart",
     "StandingStart",
     "StartSampler",
     "Terrain",

@@ -10,8 +10,6 @@ from unilab.robots.rotations import rotate, unrotate
 from unilab.tasks.parts.feet import Feet
 from unilab.tasks.parts.legged_task import LeggedTask
 
-_HEAVY = 0.2  # of the robot's mass: a joint that moves more is in the trunk, and not in an arm
-
 
 class Footing:
     """For `setup`.
@@ -25,7 +23,7 @@ class Footing:
         self.centre, self._base, self._feet = sim.subtree_com[:, base.id], robot.base, feet
         self._soles, self._vertical = robot.sites(*feet.sites), sim.tensor([0, 0, 1])
         left, legs = np.cross([0, 0, 1], stand.sensor("forward").data), task.carrying_joints(sim)
-        is_heavy = model.body_subtreemass[model.jnt_bodyid] > _HEAVY * base.subtreemass
+        is_heavy = task.heavy_bodies(sim)[model.jnt_bodyid]
         bearing = [name in legs or is_heavy[model.joint(name).id] for name in task.joints]
         self._twists = sim.tensor(bearing & (np.abs([stand.joint(name).xaxis @ left for name in task.joints]) < 0.5))
         self._joints = robot.joints(*task.joints)

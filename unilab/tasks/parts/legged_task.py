@@ -70,6 +70,11 @@ class LeggedTask(LeggedSettings):
         ends = [*feet, *(model.body(name).id for name in bodies)] if bodies else []
         return [model.joint(x).name for x in walking_joints(model, feet).union(*(leg_joints(model, x) for x in ends))]
 
+    def heavy_bodies(self, sim: Sim) -> np.ndarray:
+        """bool (nbody,): those that weigh a fifth of the robot, with all that hangs from them: a trunk, but no arm."""
+        model, base = sim.model, sim.model.body(self.base)
+        return np.asarray((model.body_rootid == base.id) & (model.body_subtreemass >= base.subtreemass / 5))
+
     def rolls(self, sim: Sim) -> bool:
         """All of its feet are wheels."""
         return only_rolls(sim.model, [sim.model.body(foot).id for foot in self.feet], self.wheels)
