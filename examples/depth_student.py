@@ -1,7 +1,7 @@
 """A walker that sees the ground through a depth camera, and learns from one that had a height scan.
 
 unilab train task=go2_stairs run_dir=runs/stairs
-unilab train task=examples/depth_student.py:DepthStudent algo=distill algo.teacher=runs/stairs
+unilab train task=examples/depth_student.py:DepthStudent algo=distill algo.teacher=runs/stairs env.num_envs=256
 """
 
 import dataclasses
@@ -16,14 +16,15 @@ class DepthStudent(Velocity):
     def build(self):
         self.terrain = dataclasses.replace(self.terrain, margin=3)  # further than the camera sees
         spec = super().build()
-        # On Go2's nose, and 50 degrees down. A camera looks along its -z axis, with y up.
-        spec.body(self.base).add_camera(name="depth", pos=(0.35, 0, 0.03), xyaxes=(0, -1, 0, 0.766, 0, 0.643), fovy=70)
+        # At Go2's chin, 80 degrees down, and wide enough to see its feet. A camera looks along its -z axis, with y up.
+        axes = 0, -1, 0, 0.985, 0, 0.174
+        spec.body(self.base).add_camera(name="depth", pos=(0.37, 0, -0.05), xyaxes=axes, fovy=120)
         return spec
 
     def setup(self, sim):
         super().setup(sim)
         self.camera = parts.DepthCamera(
-            sim, "depth", width=12, height=12, max_range=2.0, noise=0.01, dropout=0.01, latency=(0.02, 0.06)
+            sim, "depth", width=12, height=12, max_range=1.0, noise=0.01, dropout=0.01, latency=(0.02, 0.06)
         )
 
     def observe(self, sim):

@@ -29,4 +29,4 @@ tuned:
       desired_kl_decay: 600
       entropy_coef: 0.01
       entropy_half_life: 250
-    distill: {init_std: 0.35}  # with more noise the student stumbles, and sees how the teacher recovers
+    distill: {optimizer: soap, ema_share: 0.05, init_std: 0.2}  # with noise it stumbles, and sees the teacher recover
