@@ -4,7 +4,7 @@ unilab train task=go1 run_dir=runs/go1 && unilab export runs/go1 format=controll
 python examples/run_controller.py runs/go1/controller.onnx [scene.xml] --set command 0.5 0 0
 
 A policy that was trained on a library of motions takes one with --motion, from `unilab export RUN format=reference`.
-One from task=getup needs --get-up.
+One from task=getup needs --get-up. The simulated robot then starts from one of the falls of its training.
 For a real robot, replace `SimulatedRobot` with a class that has its `read` and `write`.
 """
 
@@ -166,6 +166,7 @@ def main():
     cause = run(robot, controller, meta, given, seconds, motion, args.get_up)
     if meta["base"]:
         print(f"The base has moved by {(robot.pose - robot.standing)[:2].round(2).tolist()} m.")
+        print(f"Its height went from {robot.standing[2]:.2f} to {robot.pose[2]:.2f} m.")
     sys.exit(f"Went to damping, since {cause}." if cause else print(f"Ran for {seconds:g} s."))
 
 

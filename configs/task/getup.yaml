@@ -21,3 +21,5 @@ tuned:
       entropy_coef: 0.008
       entropy_half_life: 600
       ema_share: 0.05
+      denoised_terms: [gyro, up, joint_positions, joint_velocities]  # or it trembles where it stands
+      denoising_coef: 0.5

@@ -1,5 +1,6 @@
 """Getting up: where it starts, how gently it moves, and what counts as a success."""
 
+import re
 from pathlib import Path
 
 import mujoco
@@ -85,6 +86,13 @@ def test_an_action_is_a_speed_until_the_robot_stands_and_then_a_position():
     assert (env.sim.ctrl - pose).abs().max() < 1e-3
 
 
+def test_a_humanoids_arms_and_waist_are_softer_than_for_walking_and_its_legs_are_not():
+    options = {"robot": str(menagerie("unitree_g1") / "g1.xml")}
+    soft, usual = (unilab.make(x, options, num_envs=1, backend="cpu").task.kp for x in ("getup", "velocity"))
+    assert soft["waist_pitch_joint"] == pytest.approx(50 / 0.7, abs=0.01) and usual["waist_pitch_joint"] > 150
+    assert all(soft[x] == usual[x] for x in usual if "hip" in x or "knee" in x or "ankle" in x)
+
+
 def make_biped(num_envs=4, **cfg):
     Path("robot.xml").write_text(biped())
     return make({"robot": "robot.xml"}, num_envs, **cfg)
@@ -151,6 +159,7 @@ def test_it_exports_as_a_controller_that_starts_as_the_robot_lies():
     path = unilab.export(tiny_run("getup", iterations=0).dir, format="controller")
     result = python(ROOT / "examples/run_controller.py", path, "--get-up", "--seconds", "0.5")
     assert "Ran for 0.5 s" in result.stdout, result.stderr
+    assert float(re.search(r"height went from (\S+)", result.stdout)[1]) < 0.7 * make().task.height
 
 
 @pytest.mark.release

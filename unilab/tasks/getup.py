@@ -26,7 +26,7 @@ RETURN_SECONDS = 0.4  # the time constant with which a target drifts back to the
 FULL_ACTION = 1.5  # beyond which a target hardly moves faster, so that exploring would change nothing
 # As it settles into standing, a leg's action becomes a position, which keeps still better, and other joints rest.
 SETTLING_TILT, SETTLING_BEND = (0.6, 0.3), (1.1, 0.8)  # from and to, in rad: the second is of its most bent leg joint
-SETTLING = 0.5  # of the way to that position, in a step
+SETTLING = 0.3  # of the way to that position, in a step
 # The most that is added to a reading either way, in its own units, and the part of that which is always there.
 NOISE = {"gyro": 0.2, "up": 0.05, "joint_positions": 0.01, "joint_velocities": 1.0}
 BIAS = {"gyro": 0.03, "up": 0.02, "joint_positions": 0.015}
@@ -46,7 +46,7 @@ EASE_IN, BIPED_EASE_IN = 400, 2400  # iterations
 PRACTICE_SECONDS = 4.0  # an episode in training, where a hoist helps it up
 RISEN = 0.8, 0.5  # standing heights, and rad of tilt: if it ends so, the hoist helps less
 EARLY_COST = 0.3  # of what the limits cost a quadruped in the end. With more from the start, it learns to lie still
-BIPED_COST = 5.0  # likewise, for a biped in the end
+BIPED_COST = 25.0  # likewise, for a biped in the end: with less, it would rather be up sooner
 ARM_EFFORT = 2 / 3  # of `effort`, for all but the legs: the body's weight knocks those joints about
 
 # A biped rises only once its feet are under it. These are in standing heights.
@@ -90,6 +90,7 @@ class Getup(parts.LeggedTask):
 
     preset: ClassVar = "getup"
     idle_action_scale: ClassVar = 0.4  # arms must push too
+    idle_give: ClassVar = 0.7  # or a knock on the ground would overload an arm or a waist
     lies_down: ClassVar = True
 
     def build(self) -> mujoco.MjSpec:

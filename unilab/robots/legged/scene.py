@@ -3,7 +3,7 @@
 import logging
 import re
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
@@ -37,14 +37,21 @@ _CASTER_GAP = 0.01  # m above the ground, within which anything but a wheel prop
 _SHAKE = 0.5  # action scales: the noise of a new policy, which the time step must bear
 
 
+class Idle(NamedTuple):
+    """For the joints that walking does not need, in rad: as in `LeggedTask`."""
+
+    action_scale: float
+    give: float
+
+
 def legged_scene(
-    given: LeggedSettings, idle_action_scale: float, keep_ground: bool, bumps_its_body: bool = False
+    given: LeggedSettings, idle: Idle, keep_ground: bool, bumps_its_body: bool = False
 ) -> tuple[mujoco.MjSpec, dict[str, Any]]:
     """Unless `keep_ground`, the scene's own ground gives way to a floor. `given` stays as it is.
 
     With `bumps_its_body`, more than the feet will touch the ground, so by default the other colliders stay on.
     """
-    draft = _Draft(given, given.pose, idle_action_scale, keep_ground, bumps_its_body)
+    draft = _Draft(given, given.pose, idle, keep_ground, bumps_its_body)
     feet = [draft.trial.body(name).id for name in draft.found["feet"]]
     balances = len(draft.found["wheels"]) == len(feet) <= 2 and not draft.has_casters  # no pose would keep it up
 
@@ -55,7 +62,7 @@ def legged_scene(
     problem = None if balances else stance_problem(for_the_pose(draft.trial))
     if problem and given.pose is None and (trim := ankle_trim(for_the_pose(draft.trial), feet)):
         source, pose = draft.report["pose"], {name: x + trim.get(name, 0.0) for name, x in draft.found["pose"].items()}
-        draft = _Draft(given, pose, idle_action_scale, keep_ground, bumps_its_body)
+        draft = _Draft(given, pose, idle, keep_ground, bumps_its_body)
         draft.report["pose"] = f"{source}; the ankles then turned to keep it upright"
         problem = stance_problem(for_the_pose(draft.trial))
     tried = "zero actions" if len(feet) > 2 else "zero actions and stiff joints"
@@ -87,7 +94,7 @@ class _Draft(RobotBuilder):
     """
 
     def __init__(
-        self, given: LeggedSettings, pose: PerJoint | None, idle_scale: float, keep_ground: bool, bumps_its_body: bool
+        self, given: LeggedSettings, pose: PerJoint | None, idle: Idle, keep_ground: bool, bumps_its_body: bool
     ) -> None:
         def find_base(model: mujoco.MjModel) -> int:
             return anatomy.find_base(model) if given.base is None else anatomy.find_body(model, given.base, "base")
@@ -103,7 +110,7 @@ class _Draft(RobotBuilder):
         self.found: dict[str, Any] = {"robot": given.robot and absolute(given.robot), "base": base.name}
         feet = self._stand(pose)
         soles, height = self._measure(feet)
-        self._make_servos(feet, height, idle_scale)
+        self._make_servos(feet, height, idle)
         self._set_contacts(soles, feet, height, keep_ground, bumps_its_body or self.has_casters)
         self.trial = self._set_time_step()
 
@@ -152,17 +159,23 @@ class _Draft(RobotBuilder):
         sensors.add_sensors(self.spec, model, data, base, centre, soles)
         return np.concatenate(soles), height
 
-    def _make_servos(self, feet: list[int], height: float, idle_scale: float) -> None:
+    def _make_servos(self, feet: list[int], height: float, idle: Idle) -> None:
         """Leave one servo per driven joint, and a keyframe in which they hold the standing pose."""
         spec, model, given, pose, mains = self.spec, self.model, self._given, self.found["pose"], self.motors()
         joints, servos = self._choose_joints(list(mains)), dict[str, Servo]()
         dropped = [x.name or x.target for index, x in enumerate(spec.actuators) if index not in mains.values()]
-        lines = speed_lines(given.motors, spec, model, actuators.peak_torques(model, mains, given.motors))
+        torques, walking = actuators.peak_torques(model, mains, given.motors), anatomy.walking_joints(model, feet)
+        lines = speed_lines(given.motors, spec, model, torques)
         speeds = wheels.top_speeds(model, self.data, feet, height, self._wheels, {x: y.speed for x, y in lines.items()})
         self.found["top_speeds"] = speeds = given.top_speeds or speeds
 
         def gains(groups: dict[str, list[int]]) -> dict[str, tuple[float, float]]:
-            servos.update(infer_servos(model, self.data, groups, feet, height, idle_scale, records.fitted_joints(spec)))
+            fitted = records.fitted_joints(spec)
+            servos.update(infer_servos(model, self.data, groups, feet, height, idle.action_scale, fitted))
+            for joint, servo in servos.items():
+                if model.joint(joint).id not in walking and servo.kp * idle.give > torques[joint] > 0:
+                    excess = servo.kp * idle.give / torques[joint]
+                    servos[joint] = servo._replace(kp=round(servo.kp / excess, 2), kd=round(servo.kd / excess, 3))
             servos.update(wheel_servos(model.body_subtreemass[self.base], self._wheels, speeds[0]))
             return {joint: (servo.kp, servo.kd) for joint, servo in servos.items()}
 

@@ -12,7 +12,7 @@ from unilab.env.symmetry import NotSymmetricError
 from unilab.robots import Robot
 from unilab.robots.anatomy import leg_joints, walking_joints
 from unilab.robots.ground import FLOOR, bounds, on_a_slope
-from unilab.robots.legged.scene import MIN_HEIGHT, STAND, legged_scene, standing
+from unilab.robots.legged.scene import MIN_HEIGHT, STAND, Idle, legged_scene, standing
 from unilab.robots.legged.settings import LeggedSettings
 from unilab.robots.legged.wheels import only_rolls
 from unilab.robots.names import PerJoint
@@ -32,6 +32,8 @@ class LeggedTask(LeggedSettings):
 
     idle_action_scale: ClassVar = 0.05
     """In rad: the action scale of a joint that walking does not need."""
+    idle_give: ClassVar = 0.0
+    """In rad: such a joint's inferred gains are so soft that it gives this far before its motor is at its limit."""
     fallen_height: ClassVar = MIN_HEIGHT
     """A base below this share of `height` has fallen."""
     lies_down: ClassVar = False
@@ -39,7 +41,9 @@ class LeggedTask(LeggedSettings):
 
     def build(self) -> mujoco.MjSpec:
         bumps_its_body = self.lies_down or bool(self.terrain and self.terrain.has_edges)
-        spec, inferred = legged_scene(self, self.idle_action_scale, not self.terrain, bumps_its_body)
+        spec, inferred = legged_scene(
+            self, Idle(self.idle_action_scale, self.idle_give), not self.terrain, bumps_its_body
+        )
         self.fill_in(**inferred)
         if self.terrain:  # only now, so that it is compiled just once
             spec.delete(spec.geom(FLOOR))
