@@ -1,11 +1,15 @@
+import json
 import math
 
 import mujoco
+import onnxruntime
 import pytest
 import torch
 
 import unilab
-from support import assert_same, constant, host_reads, only, rollout
+from support import assert_same, constant, host_reads, only, rollout, tiny_run
+from unilab.tasks.parts import DepthCamera
+from unilab.tasks.velocity import Velocity
 
 SIZE = {"width": 96, "height": 40}
 
@@ -84,3 +88,28 @@ def test_a_camera_sees_what_is_near_in_a_large_scene_unless_told_otherwise(engin
     env = unilab.make(Peephole, {"visual": visual}, num_envs=2, **settings)
     assert env.reset()[0]["policy"].flatten().tolist() == pytest.approx([depth] * 32, abs=1e-3)
     assert env.sim.model.vis.map.znear == pytest.approx(0.005 if visual else 0.01)
+
+
+class Peeking(Velocity):
+    def build(self):
+        spec = super().build()
+        spec.body(self.base).add_camera(name="eye", pos=(0.4, 0, 0), xyaxes=(0, -1, 0, 1, 0, 0))
+        return spec
+
+    def setup(self, sim):
+        super().setup(sim)
+        self.eye = DepthCamera(sim, "eye", 4, 3)
+
+    def observe(self, sim):
+        return super().observe(sim) | {"camera": {"depth": self.eye.read()}}
+
+
+@pytest.mark.slow
+def test_a_walker_with_a_camera_can_be_tried_for_symmetry_and_exports_its_image_as_an_input(caplog):
+    caplog.set_level("INFO")
+    path = unilab.export(tiny_run(Peeking, iterations=1).dir, format="controller")
+    assert "could not be tried" not in caplog.text
+    session = onnxruntime.InferenceSession(path)
+    start = json.loads(session.get_modelmeta().custom_metadata_map["start"])
+    assert {*start, "state"} == {x.name for x in session.get_inputs()}
+    assert torch.tensor(start["depth"]).shape == (1, 3, 4)

@@ -105,7 +105,7 @@ def _write_controller(path: Path, env: TorchEnv, actor: Actor, metadata: dict[st
         "format_version": CONTROLLER_VERSION,
         "control_period": env.dt,
         "default_pose": start["joint_positions"][0].double().round(decimals=6).tolist(),
-        "start": {name: x[0].double().round(decimals=6).tolist() for name, x in start.items() if x.ndim == 2},
+        "start": {name: x[0].double().round(decimals=6).tolist() for name, x in start.items()},
         "task_settings": shared_settings(env.task),
     }
     if further := set(controller.inputs) - {"state", *controller.hardware.read(env.sim.qpos, env.sim.qvel)}:

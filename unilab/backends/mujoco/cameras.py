@@ -24,6 +24,7 @@ class HostCameras:
             )
         model = copy.copy(source.model)
         model.opt.solver = mujoco.mjtSolver.mjSOL_NEWTON  # Warp would refuse others, although it solves nothing here
+        model.opt.disableflags &= ~int(mujoco.mjtDisableBit.mjDSBL_MIDPHASE)  # likewise
         name, host = choose_backend("mjwarp", "cpu")
         self._source, count = source, min(source.num_envs, _AT_ONCE)
         self._copy = create_backend(name, model, count, host, only_renders=True)
