@@ -14,7 +14,8 @@ class DepthStudent(Velocity):
     preset = "go2_stairs"
 
     def build(self):
-        self.terrain = dataclasses.replace(self.terrain, margin=3)  # further than the camera sees
+        if self.terrain:  # it must go on further than the camera sees
+            self.terrain = dataclasses.replace(self.terrain, margin=max(3, self.terrain.margin))
         spec = super().build()
         # At Go2's chin, 80 degrees down, and wide enough to see its feet. A camera looks along its -z axis, with y up.
         axes = 0, -1, 0, 0.985, 0, 0.174
@@ -29,7 +30,7 @@ class DepthStudent(Velocity):
 
     def observe(self, sim):
         groups = super().observe(sim)
-        del groups["policy"]["height_scan"]  # the teacher finds it among the critic's
+        groups["policy"].pop("height_scan", None)  # the teacher finds it among the critic's
         return groups | {"camera": {"depth": self.camera.read()}}
 
     def export_metadata(self, sim):

@@ -30,6 +30,12 @@ class Wavy(Velocity):
         tile.add_box()
         tile.start_within = -1
 
+    def terrain_isle(self, tile):
+        tile.add_box(length=1, width=1)
+
+    def terrain_table(self, tile):
+        tile.add_heights(np.zeros((16, 16)))
+
 
 def make(kind, task="velocity", num_envs=2, **terrain):
     return unilab.make(
@@ -93,6 +99,10 @@ def test_an_unknown_or_an_empty_kind_is_refused(capsys):
         make("deaf", Wavy)
     with pytest.raises(unilab.ConfigError, match="start_within to -1"):
         make("nowhere", Wavy)
+    with pytest.raises(unilab.ConfigError, match=r"no ground at \[-2.0, -2.0\] m.*Lower tile.start_within"):
+        make("isle", Wavy)
+    with pytest.raises(unilab.ConfigError, match="Give a function of x and y"):
+        make("table", Wavy)
 
 
 def test_a_grid_without_a_scan_is_pointed_out(caplog):

@@ -14,6 +14,8 @@ BYTES_PER_RAY = 120
 
 def frame_in_body(model: mujoco.MjModel, name: str) -> tuple[int, np.ndarray, np.ndarray]:
     """A site's body, and its position and quaternion there. A name that is no site's is a body's."""
+    if not isinstance(name, str):
+        raise ConfigError(f"The rays start from {name!r}. Give the name of a site or a body.")
     if (site := mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SITE, name)) >= 0:
         return int(model.site_bodyid[site]), model.site_pos[site], model.site_quat[site]
     if (body := mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_BODY, name)) >= 0:

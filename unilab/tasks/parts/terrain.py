@@ -143,6 +143,12 @@ def _draw(pattern: Callable[[Tile], None], tile: Tile, kind: str) -> None:
         raise ConfigError(f"terrain_{kind}() made no ground. Call tile.add_box() or tile.add_heights().")
     if not tile.start_within >= 0:
         raise ConfigError(f"terrain_{kind}() set tile.start_within to {tile.start_within}. Give 0 m or more.")
+    starts = min(tile.start_within, PERIOD) * (np.mgrid[:21, :21].reshape(2, -1).T / 10 - 1)
+    if len(holes := starts[~tile.has_ground(starts)]):
+        raise ConfigError(
+            f"terrain_{kind}() has no ground at {holes[0].round(2).tolist()} m, where an episode may start. Lower "
+            f"tile.start_within from {tile.start_within}, or add a floor with tile.add_box()."
+        )
 
 
 def _bowl(tile: Tile, rise: float, ridges: np.ndarray) -> None:

@@ -35,10 +35,17 @@ class Tile:
     ) -> None:
         self._spec, self._name, self._centre, self._side, self._shapes = spec, name, centre, side, 0
         self._tops: dict[float, int] = {}
+        self._footprints: list[list[float]] = []
         self.difficulty, self.rng, self.start_within = difficulty, rng, PERIOD / 2
 
     def __len__(self) -> int:
         return self._shapes
+
+    def has_ground(self, places: np.ndarray) -> np.ndarray:
+        """bool (n,), for (n, 2) places."""
+        middles, sides = np.hsplit(np.reshape(self._footprints, (-1, 4)), 2)
+        away = abs((places[:, None] - middles + PERIOD / 2) % PERIOD - PERIOD / 2)
+        return np.asarray((away <= sides / 2 + 1e-6).all(axis=2).any(axis=1))
 
     def add_box(
         self, top: float = 0.0, x: float = 0.0, y: float = 0.0, length: float = math.inf, width: float = math.inf
@@ -47,6 +54,7 @@ class Tile:
         if not (np.isfinite([top, x, y]).all() and length > 0 and width > 0):
             given = f"top={top}, x={x}, y={y}, length={length}, width={width}"
             raise ConfigError(f"A terrain's box has {given}. Give it a finite place, and sizes above zero.")
+        self._footprints.append([x, y, length, width])
         colour = _COLOURS[self._tops.setdefault(top, len(self._tops)) % 2]  # so that one step stands out from the next
         for ends in itertools.product(_repeats(x, length, self._side), _repeats(y, width, self._side)):
             low, high = np.transpose(ends)
@@ -58,6 +66,9 @@ class Tile:
         """A smooth surface, from `height(x, y)` on a grid. `cell` is in m, and goes into 1 a whole number of times."""
         if not 0.01 <= cell <= 1 or abs(1 / cell - round(1 / cell)) > 1e-6:
             raise ConfigError(f"A terrain's heights have cell={cell}. Give 1, 0.5, 0.25, 0.2 or the like, to 0.01.")
+        if not callable(height):
+            raise ConfigError(f"A terrain's heights are a {type(height).__name__}. Give a function of x and y.")
+        self._footprints.append([0, 0, PERIOD, PERIOD])
         repeat, points = round(PERIOD / cell), round(self._side / cell) + 1
         x, y = np.meshgrid(*[(np.arange(repeat) * cell - self._side / 2 + PERIOD / 2) % PERIOD - PERIOD / 2] * 2)
         heights = np.asarray(height(x, y), float)
