@@ -17,9 +17,8 @@ class DepthStudent(Velocity):
         if self.terrain:  # it must go on further than the camera sees
             self.terrain = dataclasses.replace(self.terrain, margin=max(3, self.terrain.margin))
         spec = super().build()
-        # At Go2's chin, 80 degrees down, and wide enough to see its feet. A camera looks along its -z axis, with y up.
-        axes = 0, -1, 0, 0.985, 0, 0.174
-        spec.body(self.base).add_camera(name="depth", pos=(0.37, 0, -0.05), xyaxes=axes, fovy=120)
+        # Under Go2's belly, and wide enough to see all four feet. A camera looks along its -z axis, with y up.
+        spec.body(self.base).add_camera(name="depth", pos=(0.08, 0, -0.07), xyaxes=(0, -1, 0, 1, 0, 0), fovy=130)
         return spec
 
     def setup(self, sim):
