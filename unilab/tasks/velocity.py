@@ -198,8 +198,7 @@ class Velocity(parts.LeggedTask):
         self._drills = (
             parts.Drills(sim, self.gait_seconds, self.command, seconds) if self._climbs or self._rolls else None
         )
-        # Feet hold a robot in its place, and wheels do not. But on two, to turn the wheels back is to fall over.
-        self._parks = self._rolls and self.can_stand and len(self.feet) > 2
+        self._parks = self._rolls and self.can_stand  # feet hold a robot in its place, and wheels do not
         if self._parks:
             self._wheels, self._rolled = self.walker.joints(*self.wheels), sim.buffer("rolled", len(self.wheels))
         self._hidden = ["height_scan"] if self.height_scan == "critic" else []  # from the policy
@@ -265,9 +264,8 @@ class Velocity(parts.LeggedTask):
             terms["tipping"] = -ROLL_COST * imu.up[:, 1].square() - STEEP_COST * steepness
         if self._rolls or self._climbs:  # these two ease in: from the start, they would teach it to stay where it is
             terms["fall"] = -FALL_COST * sim.difficulty * self._has_fallen()
-        if self._rolls and self.can_stand:
-            unrest = self._speed_error / PARKING_SPEED
-            unrest = unrest + self._rolled.abs().mean(dim=1) / PARKING_ROLL if self._parks else unrest
+        if self._parks:
+            unrest = self._speed_error / PARKING_SPEED + self._rolled.abs().mean(dim=1) / PARKING_ROLL
             terms["standing"] = PARKING_BONUS * sim.difficulty * rest[:, 0] * (-unrest).exp()
         return terms | self._biped_rewards(change) if self._is_biped else terms
 
