@@ -62,14 +62,16 @@ def test_the_tables_of_observations_and_actions_are_the_tasks_own(task):
     layout, (terms, *actions) = env.layout, tables_of(task)
     symbols = {"n": env.num_actions, "f": len(getattr(env.task, "feet", ()))}
 
-    documented = {}
+    documented, needs = {}, {"height_scan": "height_scan", "foot_heights_ahead": "swing_lookahead"}
     for row in terms:
         groups = (
             row["groups"].replace("both", "policy, critic").split(", ")
             if "groups" in row
             else list(layout.agents) or ["policy"]
         )
-        if (size := row.get("size") or row.get(task)) and (row["term"] != "height_scan" or env.task.height_scan):
+        if (size := row.get("size") or row.get(task)) and (
+            row["term"] not in needs or getattr(env.task, needs[row["term"]])
+        ):
             size = "11 * 5" if (row["term"], task) == ("height_scan", "go2_stairs") else size
             sizes = torch.tensor(eval(size, symbols)).expand(len(groups)).tolist()
             for group, width in zip(groups, sizes, strict=True):

@@ -78,9 +78,9 @@ def test_an_action_is_a_speed_until_the_robot_stands_and_then_a_position():
     env.sim.write("qpos", lying, only(env, 1))
     env.step(constant(env, 0.5))
     assert (env.sim.ctrl - pose)[1] == pytest.approx(11 * 0.2 * 0.5 * env.dt, abs=1e-5)
-    for _ in range(50):
+    for _ in range(50):  # each step goes 0.3 of the way there, and the rest drifts back
         env.step(constant(env, 0.5))
-    assert (env.sim.ctrl - pose)[0] == pytest.approx(0.2 * 0.5, rel=0.06)  # less its drift back
+    assert (env.sim.ctrl - pose)[0] == pytest.approx(0.2 * 0.5 * 0.3 / (0.3 + 0.7 * env.dt / 0.4), rel=1e-3)
     for _ in range(140):
         env.step(constant(env))
     assert (env.sim.ctrl - pose).abs().max() < 1e-3
