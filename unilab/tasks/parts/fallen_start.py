@@ -35,10 +35,8 @@ class FallenStart:
         model, stand, base = sim.model, standing(sim.model), sim.model.body(task.base).id
         joints = sorted({model.joint(name).id for name in task.joints} - anatomy.looped_joints(model))
         columns, at = model.jnt_qposadr[joints], int(model.joint(self._root).qposadr[0])
-        turns = ~model.jnt_limited[joints] | (
-            np.ptp(model.jnt_range[joints], axis=1) > 2 * math.pi
-        )  # all the way round
-        ranges = np.where(turns[:, None], stand.qpos[columns, None] + [-2, 2], model.jnt_range[joints])
+        turns_fully = ~model.jnt_limited[joints] | (np.ptp(model.jnt_range[joints], axis=1) > 2 * math.pi)
+        ranges = np.where(turns_fully[:, None], stand.qpos[columns, None] + [-2, 2], model.jnt_range[joints])
 
         batch = Batch(model, count, usable_cores())
         batch.qpos[:], places, sensors = stand.qpos, batch.bind("geom_xpos"), batch.bind("sensordata")

@@ -57,11 +57,12 @@ class Hoist:
     def advance(self, ended: Tensor, stands: Tensor) -> None:
         """For `advance`."""
         self._released.add_((ended & self._is_on) * torch.where(stands, _LESS, -_MORE)).clamp_(0, _MOST + _SLACK)
-        force = self.share[:, None] * self._weight
+        share = self.share
+        force, pulls = share[:, None] * self._weight, share > 0
         wrench = torch.cat([force, torch.linalg.cross(self._lever(), force)], dim=1)
         applied = torch.where(self._is_trunk, wrench[:, None], self._sim.xfrc_applied)
-        self._sim.write("xfrc_applied", applied, self._pulls | (self.share > 0))
-        self._pulls.copy_(self.share > 0)
+        self._sim.write("xfrc_applied", applied, self._pulls | pulls)
+        self._pulls.copy_(pulls)
 
     def _lever(self) -> Tensor:
         return rotate(self._sim.xquat[:, self._trunk], self._arm)

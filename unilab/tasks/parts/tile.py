@@ -33,13 +33,13 @@ class Tile:
         difficulty: float,
         rng: np.random.Generator,
     ) -> None:
-        self._spec, self._name, self._centre, self._side, self._shapes = spec, name, centre, side, 0
+        self._spec, self._name, self._centre, self._side = spec, name, centre, side
         self._tops: dict[float, int] = {}
         self._footprints: list[list[float]] = []
         self.difficulty, self.rng, self.start_within = difficulty, rng, PERIOD / 2
 
     def __len__(self) -> int:
-        return self._shapes
+        return len(self._footprints)
 
     def has_ground(self, places: np.ndarray) -> np.ndarray:
         """bool (n,), for (n, 2) places."""
@@ -54,13 +54,12 @@ class Tile:
         if not (np.isfinite([top, x, y]).all() and length > 0 and width > 0):
             given = f"top={top}, x={x}, y={y}, length={length}, width={width}"
             raise ConfigError(f"A terrain's box has {given}. Give it a finite place, and sizes above zero.")
-        self._footprints.append([x, y, length, width])
         colour = _COLOURS[self._tops.setdefault(top, len(self._tops)) % 2]  # so that one step stands out from the next
         for ends in itertools.product(_repeats(x, length, self._side), _repeats(y, width, self._side)):
             low, high = np.transpose(ends)
             position, size = [*(low + high) / 2, top - THICKNESS / 2], [*(high - low) / 2, THICKNESS / 2]
             add_ground(self._spec, type=mujoco.mjtGeom.mjGEOM_BOX, pos=self._centre + position, size=size, rgba=colour)
-        self._shapes += 1
+        self._footprints.append([x, y, length, width])
 
     def add_heights(self, height: Callable[[np.ndarray, np.ndarray], np.ndarray], cell: float = 0.25) -> None:
         """A smooth surface, from `height(x, y)` on a grid. `cell` is in m, and goes into 1 a whole number of times."""
@@ -68,18 +67,17 @@ class Tile:
             raise ConfigError(f"A terrain's heights have cell={cell}. Give 1, 0.5, 0.25, 0.2 or the like, to 0.01.")
         if not callable(height):
             raise ConfigError(f"A terrain's heights are a {type(height).__name__}. Give a function of x and y.")
-        self._footprints.append([0, 0, PERIOD, PERIOD])
         repeat, points = round(PERIOD / cell), round(self._side / cell) + 1
         x, y = np.meshgrid(*[(np.arange(repeat) * cell - self._side / 2 + PERIOD / 2) % PERIOD - PERIOD / 2] * 2)
         heights = np.asarray(height(x, y), float)
         if heights.shape != x.shape or not np.isfinite(heights).all():
             raise ConfigError(f"A terrain's heights have the shape {heights.shape}. Return finite ones, of {x.shape}.")
-        heights, name = heights[np.ix_(*[np.arange(points) % repeat] * 2)], self._name + "_" * self._shapes
+        heights, name = heights[np.ix_(*[np.arange(points) % repeat] * 2)], self._name + "_" * len(self)
         size = [self._side / 2, self._side / 2, max(np.ptp(heights), 1e-6), THICKNESS]
         self._spec.add_hfield(name=name, size=size, nrow=points, ncol=points, userdata=heights.ravel())
         position = self._centre + np.array([0, 0, heights.min()])
         add_ground(self._spec, type=mujoco.mjtGeom.mjGEOM_HFIELD, hfieldname=name, pos=position, rgba=_COLOURS[0])
-        self._shapes += 1
+        self._footprints.append([0, 0, PERIOD, PERIOD])
 
 
 def _repeats(middle: float, size: float, side: float) -> list[tuple[float, float]]:
