@@ -11,15 +11,15 @@ tuned:
       epochs: 3
       optimizer: soap
       learning_rate: 6.0e-4
-      critic_learning_rate: 2.0e-3
-      desired_kl: 0.05
+      critic_learning_rate: 1.5e-3
+      desired_kl: 0.035
       desired_kl_decay: 2000
-      init_std: 0.7
+      init_std: 1.1
       reward_scale: 0.035
       gamma: 0.98
       lam: 0.88
       clip: 0.3
-      entropy_coef: 0.008
-      entropy_half_life: 800
+      entropy_coef: 0.009
+      entropy_half_life: 2500
       ema_share: 0.1
-      estimated_terms: [stance, foot_errors, velocity_error, foot_height_errors, foot_contacts]
+      estimated_terms: [stance, foot_errors, momenta, foot_height_errors, foot_contacts]

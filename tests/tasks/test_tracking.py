@@ -104,7 +104,7 @@ def test_a_fall_in_the_last_step_is_no_success():
     step = env.step(constant(env))
     assert step.info["metrics"]["success"].tolist() == step.truncated.tolist() == [True, False]
     assert step.terminated.tolist() == [False, True]
-    assert step.reward.tolist() == pytest.approx([0, -150], abs=10.9)  # the sum of the other terms' weights
+    assert step.reward.tolist() == pytest.approx([0, -150], abs=18.9)  # the sum of the other terms' weights
 
 
 def test_the_policy_sees_neither_its_place_nor_its_speed():
@@ -165,7 +165,7 @@ def test_starts_gather_before_failures_and_evaluation_takes_the_first_frame():
 
     assert shares() == pytest.approx([0.1, 0.9 / 20], abs=0.03)
     starts.note(torch.full((1000,), 360), torch.ones(1000, dtype=torch.bool))
-    assert shares() == pytest.approx([0.1, 0.55 + 0.35 / 20], abs=0.04)
+    assert shares() == pytest.approx([0.1, 0.3 + 0.6 / 20], abs=0.04)
     env.task.before_evaluation(sim)
     assert shares() == [1, 0]
 
@@ -177,7 +177,7 @@ def test_a_robot_that_cannot_follow_is_started_before_that_place():
     for _ in range(60):
         env.step(constant(env))
     env.reset()
-    assert ((env.task.frame(env.sim) // 25) == 4).float().mean() > 0.25  # 2 to 2.5 s, which would else get 11%
+    assert ((env.task.frame(env.sim) // 25) == 4).float().mean() > 0.18  # 2 to 2.5 s, which would else get 11%
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -15,7 +16,8 @@ from unilab.robots.rotations import from_rotvec, inverse, multiply, to_rotvec
 
 _FAR = 1e5  # m
 _CHUNK = 256  # frames
-_POSED = ("xpos", "site_xpos", "geom_xpos", "geom_xmat", "subtree_com", "cdof", "qfrc_bias", "M")
+_POSED = ("xpos", "xquat", "xanchor", "xaxis", "site_xpos", "geom_xpos", "geom_xmat", "subtree_com", "cdof")
+_POSED += ("qfrc_bias", "M")
 
 
 class Skeleton:
@@ -69,6 +71,11 @@ class Skeleton:
             batch.qpos[:count], batch.qvel[:count] = self.in_scene(chunk), 0 if qvel is None else qvel[start:][:count]
             batch.forward(np.arange(count), stage=mujoco.mjtStage.mjSTAGE_VEL)
             yield {name: values[:count] for name, values in fields.items()}
+
+    def gathered(self, frames: np.ndarray, picks: Mapping[str, Any]) -> list[np.ndarray]:
+        """For each field in `picks`, those of its rows, in all the frames."""
+        chunks = [[posed[name][:, rows].copy() for name, rows in picks.items()] for posed in self.posed(frames)]
+        return [np.concatenate(x) for x in zip(*chunks, strict=True)]
 
     @functools.cached_property
     def _batch(self) -> tuple[Batch, dict[str, np.ndarray]]:

@@ -11,7 +11,7 @@ from unilab.env.sim import Sim
 
 _BIN_SECONDS, _LEAD_SECONDS = 0.5, 1.0
 _MEMORY_SECONDS, _MEMORY_PASSES = 10.0, 30  # failures fade in that time, or as all frames are played that often
-_SHARES = 0.1, 0.35, 0.55  # of the starts: at a clip's first frame, anywhere, and before failures
+_SHARES = 0.1, 0.6, 0.3  # of the starts: at a clip's first frame, anywhere, and before failures
 
 
 class StartSampler:

@@ -1,16 +1,18 @@
 """All that a tracking task needs of each frame of its clips, worked out once."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unilab.motions.balance import balanced
+from unilab.motions.flips import without_flips
 from unilab.motions.motion import Motion
 from unilab.motions.skeleton import Skeleton
 from unilab.robots.legged.sensors import soles_of
-from unilab.robots.rotations import difference, unrotate
+from unilab.robots.rotations import difference, inverse, unrotate
 
 LOOK_AHEAD, FAR_AHEAD = (0.1, 0.3), 0.6  # s
 
@@ -30,6 +32,8 @@ class Recipe:
     """Its height."""
     lead: float | None
     """The seconds by which targets come early. With None, they also leave out the limbs' inertia."""
+    adapt: bool
+    """All but the tracked bodies and the base's position are of a version of the motion that is easier to follow."""
 
 
 class Tables:
@@ -45,39 +49,51 @@ class Tables:
     __slots__ = ("__weakref__", "foot_travel", "lowest", "rows", "shapes", "states", "widths")
 
     def __init__(
-        self, robot: Skeleton, recipe: Recipe, motions: Iterable[Motion], count: int, device: torch.device
+        self,
+        robot: Skeleton,
+        recipe: Recipe,
+        motions: Collection[Motion],
+        mirror: Callable[[Motion], Motion] | None,
+        device: torch.device,
     ) -> None:
-        """`count` is the sum of the motions' frames."""
+        """With a `mirror`, the motions' images follow them all, in the same order."""
         self.lowest, self.foot_travel, start = np.full(robot.model.nbody, np.inf), 0.0, 0
-        for motion in motions:
-            parts, states = self._tabulate(robot, recipe, motion)
-            if not start:
-                self.shapes = {name: tuple(x.shape[1:]) for name, x in parts.items()}
-                self.widths = [x[0].numel() for x in parts.values()]
-                self.rows, self.states = (
-                    torch.empty(count, x, device=device) for x in (sum(self.widths), states.shape[1])
-                )
-            self.rows[start : start + len(states)] = (
-                torch.cat([x.flatten(1) for x in parts.values()], 1).float().to(device)
-            )
-            self.states[start : start + len(states)] = states.float().to(device)
-            start += len(states)
+        count, bodies = sum(len(x.frames) for x in motions), [robot.model.body(x).id for x in recipe.bodies]
+        for recorded in motions:
+            followed = balanced(robot, without_flips(robot, recorded, bodies)) if recipe.adapt else recorded
+            sides = [(recorded, followed), *([(mirror(recorded), mirror(followed))] if mirror else [])]
+            for side, both in enumerate(sides):
+                parts, states = self._tabulate(robot, recipe, *both)
+                if not (first := side * count + start):
+                    self.shapes = {name: tuple(x.shape[1:]) for name, x in parts.items()}
+                    self.widths = [x[0].numel() for x in parts.values()]
+                    self.rows, self.states = (
+                        torch.empty(len(sides) * count, x, device=device) for x in (sum(self.widths), states.shape[1])
+                    )
+                rows = torch.cat([x.flatten(1) for x in parts.values()], dim=1)
+                self.rows[first : first + len(rows)] = rows.float().to(device)
+                self.states[first : first + len(rows)] = states.float().to(device)
+            start += len(recorded.frames)
 
-    def _tabulate(self, robot: Skeleton, recipe: Recipe, motion: Motion) -> tuple[dict[str, Tensor], Tensor]:
+    def _tabulate(
+        self, robot: Skeleton, recipe: Recipe, as_recorded: Motion, motion: Motion
+    ) -> tuple[dict[str, Tensor], Tensor]:
         model, dt, ground, sites = robot.model, motion.dt, recipe.ground, soles_of(robot.model)
-        frames, qvel = motion.frames + ground * np.eye(motion.frames.shape[1])[2], motion.velocities(robot)
         joints, bodies = [model.joint(x).id for x in recipe.joints], [model.body(x).id for x in recipe.bodies]
+        recorded, frames = (x.frames + ground * np.eye(x.frames.shape[1])[2] for x in (as_recorded, motion))
+        qvel = motion.velocities(robot)
         dofs, chunks = model.jnt_dofadr[joints], []
         accelerations = np.zeros_like(qvel)
         accelerations[1:-1, dofs] = (qvel[2:, dofs] - qvel[:-2, dofs]) / (2 * dt) * (recipe.lead is not None)
         for posed in robot.posed(frames, qvel):
             np.minimum(self.lowest, posed["xpos"][..., 2].min(axis=0) - ground, out=self.lowest)
-            places = np.concatenate([posed["xpos"][:, bodies], posed["site_xpos"][:, sites]], axis=1)
+            places, quats = posed["site_xpos"][:, sites], posed["xquat"][:, model.site_bodyid[sites]]
             own, accelerations = np.split(accelerations, [len(places)])
             needed = (posed["qfrc_bias"] + _accelerating(robot, posed["M"], own))[:, dofs]
             sunk = (ground + _CLEARANCE - robot.lowest_in(posed)).clip(min=0)
-            chunks.append((places, posed["subtree_com"][:, robot.base].copy(), needed, sunk))
-        points, centre, torques, lift = (torch.tensor(np.concatenate(x)) for x in zip(*chunks, strict=True))
+            chunks.append((places, quats, posed["subtree_com"][:, robot.base].copy(), needed, sunk))
+        feet, foot_quats, centre, torques, lift = (torch.tensor(np.concatenate(x)) for x in zip(*chunks, strict=True))
+        tracked = robot.gathered(recorded, {"xpos": bodies})[0] - recorded[:, None, :3] * [1, 1, 0]
 
         def later(values: Tensor, seconds: float) -> Tensor:
             return values[(torch.arange(len(values)) + round(seconds / dt)).clamp(0, len(values) - 1)]
@@ -85,7 +101,7 @@ class Tables:
         qpos = torch.tensor(robot.in_scene(frames))
         pose, (position, quat) = qpos[:, model.jnt_qposadr[joints]], torch.tensor(frames[:, :7]).split([3, 4], dim=1)
         velocity, spin = torch.tensor(qvel[:, robot.qvel][:, :6]).split(3, dim=1)
-        feet, change = points[:, len(bodies) :], later(pose, dt) - pose
+        change = later(pose, dt) - pose
         damping = torch.tensor(recipe.kd + model.dof_damping[dofs])
         targets = pose + change / 2 + (torques + damping * change / dt) / torch.tensor(recipe.kp)
         self.foot_travel += float(feet[::5].diff(dim=0).norm(dim=2).sum())  # not each frame, which would count jitter
@@ -113,11 +129,14 @@ class Tables:
             "base_quat": quat,
             "joints": pose,
             "targets": later(targets, recipe.lead or 0),
-            "base_position": position,
+            "base_position": torch.tensor(recorded[:, :3]),
             "linear_velocity": velocity,
             "angular_velocity": spin,
             "own_velocity": unrotate(quat, velocity),
-            "points": points - position[:, None] * torch.tensor([1, 1, 0]),
+            "points": torch.cat([torch.tensor(tracked), feet - position[:, None] * torch.tensor([1, 1, 0])], dim=1),
+            "centre_velocity": centre_velocity,
+            "loads": loads,
+            "from_feet": inverse(foot_quats),
             "feet_from_base": seen_from_base(feet - position[:, None]),
             "pose_now": torch.cat(now, dim=1),
             "pose_ahead": torch.cat(ahead, dim=1),

@@ -17,12 +17,17 @@ from unilab.robots.rotations import from_rotvec, inverse, multiply, rotate_by_ya
 from unilab.tasks import parts
 from unilab.tasks.parts import Inferred, Positive
 
+GRAVITY = 9.81  # m/s²
 MAX_ACTION = 6.0  # action scales: room for a recovery, and a bound on what the policy sees of its last action
 # The most that is added to a reading either way, in its own units: about what a real robot's sensors have.
 NOISE = {"gyro": 0.2, "up": 0.05, "turn": 0.05, "joint_errors": 0.01, "joint_velocities": 1.0, "foot_offsets": 0.005}
 BIAS = {"gyro": 0.03, "up": 0.02, "turn": 0.02, "joint_errors": 0.015, "foot_offsets": 0.01}  # what is always off
 # One noisy frame says little about how the robot is moving, so the policy also gets moving averages of these terms.
 AVERAGED, AVERAGE_SECONDS = ("gyro", "turn", "joint_errors", "last_action"), 0.1
+MOMENTA = {
+    "unilab_centre_velocity": mujoco.mjtSensor.mjSENS_SUBTREELINVEL,
+    "unilab_angular_momentum": mujoco.mjtSensor.mjSENS_SUBTREEANGMOM,
+}
 PUSH_INTERVAL = 0.3  # of `push_seconds`, in training: more recoveries to learn from
 
 # Beyond any of these, the robot is no longer performing the motion.
@@ -40,6 +45,9 @@ VELOCITY_TOLERANCE = 0.55  # m/s for a robot 1 m tall. Speeds grow with the squa
 SPIN_TOLERANCE = 2.0  # rad/s
 POSITION_TOLERANCE = 0.5  # standing heights: loose, since the policy has only its odometry
 JOINT_TOLERANCE = 0.15  # rad
+MOMENTUM_TOLERANCE = 0.35  # m/s of the centre of mass, likewise for a robot 1 m tall
+BALANCE_TOLERANCE = 0.13  # standing heights
+FOOT_HEADING_TOLERANCE = 0.5  # rad
 
 # A limb is left to its servos if it is light, and stays off the ground.
 LOW_LIMB = 0.2  # standing heights, below which it may have to carry weight
@@ -51,6 +59,11 @@ STRIDE, ITERATIONS_PER_STRIDE = 1 / 3, 200  # a stride, in standing heights
 EASE_IN = 0.3  # of the iterations for one clip
 
 Rate = Annotated[float, Field(gt=0, le=1_000)]
+
+
+def _heading(turn: Tensor) -> Tensor:
+    """How far it is about the vertical, either way."""
+    return 2 * torch.atan2(turn[..., 3].abs(), turn[..., 0].abs())
 
 
 class Tracking(parts.LeggedTask):
@@ -69,15 +82,17 @@ class Tracking(parts.LeggedTask):
     motion_quat_order: Literal["xyzw", "wxyz"] | None = None
     """If the file does not show it: by default xyzw in a CSV and wxyz in an array."""
     mirror: bool | None = None
-    """Train on each clip's mirror image too. By default a library does, if the robot is symmetric."""
+    """Train on each clip's mirror image too. By default a library or a biped does, if the robot is symmetric."""
     start_at: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     """The second at which episodes start. With None, training samples it, and `eval` and `play` take 0."""
     bodies: Inferred[Annotated[list[str], Field(min_length=1)]] = None
     """The tracked bodies: by default the base, those at which limbs branch off, and three on each limb."""
     max_joint_speed: Positive | dict[str, Positive] | None = None
     """What `unilab check` holds the motion to: by default the motors' top speeds, or else 30 rad/s."""
+    adapt: bool = True
+    """Follow a version of the motion that the robot can balance in, and reward that. Errors are from the motion."""
     odometry: bool = True
-    """The policy also sees its feet, its movement as its legs show it, and the motion's next steps."""
+    """The policy also sees its feet, its movement as its legs show it, and the next steps and targets."""
     lead: Annotated[float, Field(ge=0, le=1)] | None = 0.02
     """The seconds by which the joint targets come early, for latency. With None they also leave out inertia."""
     noise: Annotated[float, Field(ge=0, le=100)] = 1.0
@@ -100,6 +115,10 @@ class Tracking(parts.LeggedTask):
         "spin": 0.3,
         "position": 1.0,
         "joints": 0.5,
+        "momentum": 2.0,
+        "balance": 2.0,
+        "foot_headings": 2.0,  # a foot must land turned for the body to turn after it
+        "foot_lifts": 2.0,
         "action_rate": 0.5,  # with less, the feet rattle
         "fall": 150.0,  # about 0.5 s of reward. Much more drowns out the other terms, and slows learning
     }
@@ -114,14 +133,17 @@ class Tracking(parts.LeggedTask):
         files, seconds, bodies = parts.add_motion(
             spec, self, self.motion, self.motion_fps, self.motion_quat_order, self.bodies
         )
+        for name, kind in MOMENTA.items() if self.adapt else ():
+            spec.add_sensor(name=name, type=kind, objtype=mujoco.mjtObj.mjOBJ_BODY, objname=self.base)
         self.fill_in(motion=files, bodies=bodies, max_episode_seconds=self.max_episode_seconds or round(seconds, 9))
         return spec
 
     def setup(self, sim: Sim) -> None:
-        self.reference = parts.Reference(sim, self, self.bodies, self.start_at, self.mirror, self.lead)
+        self.reference = parts.Reference(sim, self, self.bodies, self.start_at, self.mirror, self.lead, self.adapt)
         self.performer, self._root, feet = self.standing_robot(sim), self.root_joint(sim), parts.Feet(sim)
         self.contacts, self._soles = feet.contacts, self.performer.sites(*feet.sites)
         self._driven, self._tracked = self.performer.joints(*self.joints), self.performer.bodies(*self.bodies)
+        self._feet = self.performer.bodies(*(sim.model.body(sim.model.site(x).bodyid[0]).name for x in feet.sites))
         servos = JointAction(self._driven, "raw", self.action_scale, clip=math.inf)
         self._actions, self._action_scales = Actions(servos), servos.scale
         self.num_actions, self.action_limit = len(self.joints), MAX_ACTION
@@ -163,12 +185,9 @@ class Tracking(parts.LeggedTask):
         self._offsets.copy_(points - wanted)
         self._body_error.copy_(self._offsets[:, : len(self.bodies)].norm(dim=2).mean(dim=1))
         is_tilted = self._turn[:, 1:3].norm(dim=1) > math.sin(MAX_TILT / 2)
-        is_turned = self._heading_error() > MAX_HEADING_ERROR
+        is_turned = _heading(self._turn) > MAX_HEADING_ERROR
         is_off = self._offsets[..., 2].abs().amax(dim=1) > MAX_HEIGHT_ERROR * self.height
         self._has_failed.copy_(is_tilted | is_turned | is_off | (self._body_error > MAX_BODY_ERROR * self.height))
-
-    def _heading_error(self) -> Tensor:
-        return 2 * torch.atan2(self._turn[:, 3].abs(), self._turn[:, 0].abs())
 
     def terminations(self, sim: Sim) -> dict[str, Tensor]:
         return {"fell": self._has_failed}
@@ -191,16 +210,37 @@ class Tracking(parts.LeggedTask):
             "joints": (self._driven.position - now.joints).abs().mean(dim=1) / JOINT_TOLERANCE,
         }
         return {name: (-error).exp() for name, error in errors.items()} | {
+            **self._balance_rewards(sim, now, feet),
             "action_rate": -(sim.action - sim.last_action).square().mean(dim=1),
             "fall": -self._has_failed.float(),
         }
+
+    def _balance_rewards(self, sim: Sim, now: parts.Row, feet: Tensor) -> dict[str, Tensor]:
+        """They pay at once for what would only show a step later, in a fall or a missed turn."""
+        if not self.adapt:
+            return dict.fromkeys(
+                ("momentum", "balance", "foot_headings", "foot_lifts"), torch.zeros_like(feet[:, 0, 0])
+            )
+        height, velocity = self.height, self._centre_velocity_error(sim, now)
+        # The error of the capture point, as seen from the feet that bear the weight.
+        capture = math.sqrt(height / GRAVITY) * velocity - (now.loads[..., None] * feet).sum(dim=1)
+        headings = _heading(multiply(self._feet.quat, now.from_feet))
+        return {
+            "momentum": (velocity.norm(dim=1) / (-MOMENTUM_TOLERANCE * math.sqrt(height))).exp(),
+            "balance": (capture[:, :2].norm(dim=1) / (-BALANCE_TOLERANCE * height)).exp(),
+            "foot_headings": (headings / -FOOT_HEADING_TOLERANCE).exp().mean(dim=1),
+            "foot_lifts": 1 - feet[..., 2].abs().amax(dim=1) / (MAX_HEIGHT_ERROR * height),  # it has a slope in a kick
+        }
+
+    def _centre_velocity_error(self, sim: Sim, now: parts.Row) -> Tensor:
+        return sim.sensor("unilab_centre_velocity") - rotate_by_yaw(self._turn, now.centre_velocity)
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
         return {
             "success": self.reference.is_at_end() & ~self._has_failed,
             "body_error": self._body_error,
             "drift": (self.performer.base.position - self.reference.now().base_position)[:, :2].norm(dim=1),
-            "heading_error": self._heading_error(),
+            "heading_error": _heading(self._turn),
         }
 
     def advance(self, sim: Sim, terminated: Tensor, truncated: Tensor) -> None:
@@ -222,7 +262,11 @@ class Tracking(parts.LeggedTask):
         if self.odometry:
             off_course = unrotate(now.base_quat, self._odometry.position_error)[:, :2]
             odometry = torch.cat([self._odometry.velocity_error, off_course], dim=1)
-            sensed |= {"reference_steps": now.steps_ahead, "odometry": odometry}
+            sensed |= {
+                "reference_steps": now.steps_ahead,
+                "odometry": odometry,
+                "feedforward": now.targets - now.joints,
+            }
         averages = {f"average_{name}": x for name, x in self._averages.values.items()}
         soles, centre = self._soles.position, sim.subtree_com[:, self._base_id, None]
         foot_offsets = sensed["foot_offsets"].unflatten(1, (-1, 3)) if self.odometry else self._foot_offsets(sim, now)
@@ -234,6 +278,9 @@ class Tracking(parts.LeggedTask):
             "foot_height_errors": now.points[:, len(self.bodies) :, 2] - soles[..., 2],
             "foot_contacts": self.contacts.touching,
         }
+        if self.adapt:
+            momenta = self._centre_velocity_error(sim, now), sim.sensor("unilab_angular_momentum")
+            privileged["momenta"] = unrotate(quat[:, None], torch.stack(momenta, dim=1)).flatten(1)
         return {"policy": self._noise.add(sensed, self._drawn) | averages, "critic": sensed | privileged}
 
     def _sense(self, sim: Sim, now: parts.Row) -> dict[str, Tensor]:
@@ -273,8 +320,9 @@ class Tracking(parts.LeggedTask):
         carrying, is_heavy = self.carrying_joints(sim, (*self.feet, *low)), self.heavy_bodies(sim)[model.jnt_bodyid]
         idle = [i for i, name in enumerate(self.joints) if name not in carrying and not is_heavy[model.joint(name).id]]
         terms = ("action", "last_action", "joint_errors", "joint_velocities", "reference", "reference_ahead")
-        claimed = dict.fromkeys((*terms, "average_joint_errors", "average_last_action"), idle)
-        return parts.verified_idle_columns(self, sim, claimed, self.joints, served=("bodies", "joints", "fall"))
+        claimed = dict.fromkeys((*terms, "feedforward", "average_joint_errors", "average_last_action"), idle)
+        served = "bodies", "joints", "momentum", "balance", "fall"
+        return parts.verified_idle_columns(self, sim, claimed, self.joints, served=served)
 
     def mirror_symmetry(self, sim: Sim) -> Symmetry | None:
         """With mirrored clips, the task may be symmetric. That is verified on mirrored rollouts."""
@@ -309,6 +357,11 @@ class Tracking(parts.LeggedTask):
             | {"units": "rad", "formula": "the rotation vector from the base's orientation to the motion's"},
             "joint_errors": {"joints": self.joints, "units": "rad or m", "formula": "the motion's qpos - qpos"},
             "foot_offsets": base | {"units": "m", "formula": "each sole from the base, less the motion's"},
+            "feedforward": {
+                "joints": self.joints,
+                "units": "rad or m",
+                "formula": "moving_targets - the motion's qpos",
+            },
             "odometry": {"units": "m/s, m", "formula": "see parts.Odometry, or export with format=controller"},
         }
         actions = {"action_scale": self.by_joint(self.action_scale), "action_clip": MAX_ACTION}

@@ -1,10 +1,9 @@
 """The motions that a legged robot is to perform: in its scene, and as tables on the device."""
 
 import hashlib
-import itertools
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import mujoco
@@ -98,6 +97,12 @@ class Row:
     feet_from_base: Tensor
     points: Tensor
     """The positions of the tracked bodies and then of the feet, less the base's x and y."""
+    centre_velocity: Tensor
+    """Of the centre of mass, in the world."""
+    loads: Tensor
+    """Each foot's share of the weight."""
+    from_feet: Tensor
+    """The inverse of the orientation of each sole's body."""
     pose_now: Tensor
     """For a policy, as are the next two. None depends on the place or the heading."""
     pose_ahead: Tensor
@@ -123,8 +128,9 @@ class Reference:
         start_at: float | None = None,
         mirror: bool | None = None,
         lead: float | None = 0.0,
+        adapt: bool = False,
     ) -> None:
-        """With `mirror=None`, a library is mirrored if it can be. `lead` is as in `Tracking`."""
+        """The settings are as in `Tracking`."""
         if rolling := [name for name in task.joints if name in task.wheels]:
             raise ConfigError(f"A motion gives angles, and the wheels {rolling} take speeds. Set task.wheels=[].")
         self._sim, self._robot, self._root = sim, skeleton_of(sim.model, task.base), task.root_joint(sim)
@@ -141,19 +147,16 @@ class Reference:
             raise ConfigError(
                 f"The clips start on ground from {min(heights):.3f} to {max(heights):.3f} m high. Give them one level."
             )
-        images = (
-            self._images(task, library, ground, mirror) if mirror or (mirror is None and len(library) > 1) else None
-        )
-        self.is_mirrored, gains = images is not None, [tuple(task.by_joint(x)) for x in (task.kp, task.kd)]
-        recipe = Recipe(tuple(task.joints), tuple(bodies), gains[0], gains[1], heights[0], lead)
+        is_worth_it = len(library) > 1 or len(task.feet) == 2
+        image = self._mirror(task, ground, mirror) if mirror or (mirror is None and is_worth_it) else None
+        self.is_mirrored, gains = image is not None, [tuple(task.by_joint(x)) for x in (task.kp, task.kd)]
+        recipe = Recipe(tuple(task.joints), tuple(bodies), gains[0], gains[1], heights[0], lead, adapt)
         key = hashlib.sha256(model_bytes(sim.model)).digest(), recipe, sim.dt, sim.device, self.is_mirrored
         if (tables := _shared.get(key)) is None:
             count = self._count * (1 + self.is_mirrored)
-            width = 2 * sim.model.nq + 4 * len(task.joints) + 6 * len(bodies) + 21 * len(task.feet) + 50
+            width = 2 * sim.model.nq + 4 * len(task.joints) + 6 * len(bodies) + 26 * len(task.feet) + 53
             require_memory(count, 4 * width, sim.device, setting="task.motion's frames")
-            tables = _shared[key] = Tables(
-                robot, recipe, itertools.chain(library.values(), images or ()), count, sim.device
-            )
+            tables = _shared[key] = Tables(robot, recipe, library.values(), image, sim.device)
         self._tables, self.foot_travel = tables, tables.foot_travel / (1 + self.is_mirrored)
         self.lowest = {sim.model.body(body).name: float(tables.lowest[body]) for body in robot.bodies}
 
@@ -170,9 +173,7 @@ class Reference:
             raise ConfigError("The scene has no motion. Call add_motion() in build().")
         return {name: x.resampled(self._robot, self._sim.dt, name) for name, x in stored.read(self._sim.model).items()}
 
-    def _images(
-        self, task: LeggedTask, library: Library, ground: HeightMap, must: bool | None
-    ) -> Iterator[Motion] | None:
+    def _mirror(self, task: LeggedTask, ground: HeightMap, must: bool | None) -> Callable[[Motion], Motion] | None:
         robot, sim = self._robot, self._sim
         try:
             if ground.level is None or sim.model.nq > len(robot.standing):
@@ -185,7 +186,7 @@ class Reference:
                 raise ConfigError(f"The motion cannot be mirrored, since {cause}. Set task.mirror=null.") from None
             log.info("The clips are not mirrored, since %s.", cause)
             return None
-        return (Motion(mirror.qpos(torch.tensor(x.frames)).numpy(), x.dt) for x in library.values())
+        return lambda x: Motion(mirror.qpos(torch.tensor(x.frames)).numpy(), x.dt)
 
     # Where each env is.
 
