@@ -125,12 +125,14 @@ def test_a_terminal_gets_one_live_line(monkeypatch):
             show(
                 {
                     "iteration": iteration,
+                    "env_steps": 123456 * iteration,
                     "seconds": 61 * iteration,
                     "speed/steps_per_second": 12345.6,
                     "episode/return": 7.5,
                 }
             )
     assert "iteration 3/4  12,346 steps/s  return 7.50  0:01:01 left" in screen.getvalue()
+    assert "iteration 1/4  12,346 steps/s  return 7.50  0:00:30 left" in screen.getvalue()
     assert screen.getvalue().count("\n") == 1
 
 

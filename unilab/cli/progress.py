@@ -55,7 +55,8 @@ def progress_display(cfg: "TrainCfg", stream: TextIO) -> Iterator[Callable[[Mapp
         first, seconds = first or stats, time.monotonic() - started
         iterations, max_seconds = cfg.iterations or 0, cfg.max_seconds  # the task may have set the first
         done = stats["iteration"] - first["iteration"]
-        pace = (stats["seconds"] - first["seconds"]) / done if done else seconds
+        pace = stats["env_steps"] / stats["iteration"] / stats["speed/steps_per_second"]  # which leaves out the setup
+        pace = (stats["seconds"] - first["seconds"]) / done if done else pace
         left = max(0, min(pace * (iterations - stats["iteration"]), (max_seconds or math.inf) - seconds, 1e9))
         mean_return = f"{stats['episode/return']:.2f}" if "episode/return" in stats else mean_return
         line = (
