@@ -190,6 +190,25 @@ def test_episodes_end_with_their_own_clip_and_starts_gather_in_the_clip_that_fai
     assert (reference.clip() == 2).float().mean() > 0.4
 
 
+def test_half_of_the_envs_drill_a_long_librarys_failures_in_training_alone():
+    options = save_library()
+    np.save("clips/short.npy", qpos_at(np.zeros(2401)))
+    env = tracking(options, 400)
+    sim, starts = env.sim, env.task.reference.starts
+    env.task.before_training(sim)
+    starts.note(torch.full((400,), 177 + 1060), torch.ones(400, dtype=torch.bool))  # 21.2 s into the third clip
+    assert starts.is_drill().sum() == 200
+    env.reset()
+    is_before, drills = env.task.frame(sim) // 25 == 40, starts.is_drill()
+    assert is_before[drills].float().mean() > 0.85 and is_before[~drills].float().mean() < 0.4
+    for steps, share in ((99, 0), (125, 0.5), (151, 1)):
+        sim.episode_step.fill_(steps)
+        ends = env.task.truncations(sim)["practice_end"]
+        assert float(ends[drills].float().mean()) == pytest.approx(share, abs=0.05) and not ends[~drills].any()
+    env.task.before_evaluation(sim)
+    assert not starts.is_drill().any()
+
+
 @pytest.mark.slow
 def test_no_host_read_and_replay_equals_eager_steps(warp):
     options = save_library() | {"noise": 1, "start_at": 0.9}

@@ -12,6 +12,7 @@ from unilab.env.sim import Sim
 _BIN_SECONDS, _LEAD_SECONDS = 0.5, 1.0
 _MEMORY_SECONDS, _MEMORY_PASSES = 10.0, 30  # failures fade in that time, or as all frames are played that often
 _SHARES = 0.1, 0.6, 0.3  # of the starts: at a clip's first frame, anywhere, and before failures
+_DRILL_SECONDS = 2.0, 3.0
 
 
 class StartSampler:
@@ -38,10 +39,28 @@ class StartSampler:
         self._failures = sim.buffer("failures", self._bins, per_env=False)
         self._fixed = sim.tensor(-1 if fixed is None else fixed, torch.int64)
         self._chosen = sim.tensor([-1] * sim.num_envs, torch.int64)
+        self._sim, self._drills = sim, sim.tensor([False] * sim.num_envs, torch.bool)
+        self._drill_steps = sim.tensor(np.linspace(*_DRILL_SECONDS, sim.num_envs) / sim.dt)
+
+    def drill(self) -> None:
+        """From the end of easing in until `play`, half of the envs have only short episodes, before failures.
+
+        Most of a library is soon learned, and a whole episode would spend few of its steps on the rest.
+        """
+        self._drills.copy_((torch.arange(len(self._drills), device=self._sim.device) % 4 > 1) & (self._fixed < 0))
+
+    def is_drill(self) -> Tensor:
+        """bool (num_envs,)."""
+        return self._drills & (self._sim.difficulty >= 1)
+
+    def is_drill_over(self) -> Tensor:
+        """For `truncations`."""
+        return self.is_drill() & (self._sim.episode_step >= self._drill_steps)
 
     def play(self, clips: Tensor | int, first: int | None = None) -> None:
         """From now on each env plays that clip: from frame `first`, or else from the fixed one or its start."""
         self._chosen[:] = clips
+        self._drills.zero_()
         self._fixed.clamp_(min=0) if first is None else self._fixed.fill_(first)
 
     @property
@@ -64,9 +83,10 @@ class StartSampler:
         first, anywhere, failing = _SHARES
         # A place fails the more often, the more it is tried. With the root, it is tried in step with its failure rate.
         failures = self._failures.sqrt() + 1 / self._bins
-        bounds = (anywhere / self._bins + failing * failures / failures.sum()).cumsum(dim=0)
+        shares = [torch.full_like(failures, anywhere / self._bins), failing * failures / failures.sum()]
         which, within = sim.uniform(0.0, 1.0, (2, sim.num_envs))
-        bins = torch.searchsorted(bounds, which).clamp(max=self._bins - 1)
+        which = torch.where(self.is_drill(), anywhere + failing * which, which)
+        bins = torch.searchsorted(torch.cat(shares).cumsum(dim=0), which).clamp(max=2 * self._bins - 1) % self._bins
         frame = self._bin_starts[bins] + (within * self._bin_lengths[bins]).long()
         is_sampled = (which < 1 - first) & (self._fixed < 0)
         any_clip = (within * len(self.lasts)).long().clamp(max=len(self.lasts) - 1)

@@ -115,10 +115,6 @@ class Tracking(parts.LeggedTask):
         "spin": 0.3,
         "position": 1.0,
         "joints": 0.5,
-        "momentum": 2.0,
-        "balance": 2.0,
-        "foot_headings": 2.0,  # a foot must land turned for the body to turn after it
-        "foot_lifts": 2.0,
         "action_rate": 0.5,  # with less, the feet rattle
         "fall": 150.0,  # about 0.5 s of reward. Much more drowns out the other terms, and slows learning
     }
@@ -165,6 +161,7 @@ class Tracking(parts.LeggedTask):
         for_one_clip, seconds = ITERATIONS if len(self.feet) > 2 else on_two_legs, sum(self.reference.seconds.values())
         self.training_iterations = round(for_one_clip * math.sqrt(max(1, seconds / LONG_MOTION)))
         self.ease_in_iterations = round(EASE_IN * for_one_clip)
+        self._has_drills = len(self.reference.seconds) > 1 and seconds > LONG_MOTION
 
     def frame(self, sim: Sim) -> Tensor:
         """int64 (num_envs,): how far each env is into its clip, in control steps."""
@@ -193,7 +190,8 @@ class Tracking(parts.LeggedTask):
         return {"fell": self._has_failed}
 
     def truncations(self, sim: Sim) -> dict[str, Tensor]:
-        return {"motion_end": self.reference.is_at_end()}
+        drills = {"practice_end": self.reference.starts.is_drill_over()} if self._has_drills else {}
+        return {"motion_end": self.reference.is_at_end(), **drills}
 
     def rewards(self, sim: Sim) -> dict[str, Tensor]:
         now, height = self.reference.now(), self.height
@@ -210,27 +208,24 @@ class Tracking(parts.LeggedTask):
             "joints": (self._driven.position - now.joints).abs().mean(dim=1) / JOINT_TOLERANCE,
         }
         return {name: (-error).exp() for name, error in errors.items()} | {
-            **self._balance_rewards(sim, now, feet),
+            **(self._balance_rewards(sim, now, feet) if self.adapt else {}),
             "action_rate": -(sim.action - sim.last_action).square().mean(dim=1),
             "fall": -self._has_failed.float(),
         }
 
     def _balance_rewards(self, sim: Sim, now: parts.Row, feet: Tensor) -> dict[str, Tensor]:
-        """They pay at once for what would only show a step later, in a fall or a missed turn."""
-        if not self.adapt:
-            return dict.fromkeys(
-                ("momentum", "balance", "foot_headings", "foot_lifts"), torch.zeros_like(feet[:, 0, 0])
-            )
+        """Each pays up to 2, at once, for what would only show a step later, in a fall or a missed turn."""
         height, velocity = self.height, self._centre_velocity_error(sim, now)
         # The error of the capture point, as seen from the feet that bear the weight.
         capture = math.sqrt(height / GRAVITY) * velocity - (now.loads[..., None] * feet).sum(dim=1)
         headings = _heading(multiply(self._feet.quat, now.from_feet))
-        return {
+        terms = {
             "momentum": (velocity.norm(dim=1) / (-MOMENTUM_TOLERANCE * math.sqrt(height))).exp(),
             "balance": (capture[:, :2].norm(dim=1) / (-BALANCE_TOLERANCE * height)).exp(),
             "foot_headings": (headings / -FOOT_HEADING_TOLERANCE).exp().mean(dim=1),
             "foot_lifts": 1 - feet[..., 2].abs().amax(dim=1) / (MAX_HEIGHT_ERROR * height),  # it has a slope in a kick
         }
+        return {name: 2 * x for name, x in terms.items()}
 
     def _centre_velocity_error(self, sim: Sim, now: parts.Row) -> Tensor:
         return sim.sensor("unilab_centre_velocity") - rotate_by_yaw(self._turn, now.centre_velocity)
@@ -309,6 +304,8 @@ class Tracking(parts.LeggedTask):
 
     def before_training(self, sim: Sim) -> None:
         self._push_interval.fill_(PUSH_INTERVAL)
+        if self._has_drills:
+            self.reference.starts.drill()
 
     def before_evaluation(self, sim: Sim) -> None:
         self._push_interval.fill_(1.0)
