@@ -16,8 +16,8 @@ from unilab.robots.rotations import from_rotvec, inverse, multiply, to_rotvec
 
 _FAR = 1e5  # m
 _CHUNK = 256  # frames
-_POSED = ("xpos", "xquat", "xanchor", "xaxis", "site_xpos", "geom_xpos", "geom_xmat", "subtree_com", "cdof")
-_POSED += ("qfrc_bias", "M")
+_POSED = ["xpos", "xquat", "xanchor", "xaxis", "site_xpos", "geom_xpos", "geom_xmat", "subtree_com", "cdof"]
+_POSED += ["qfrc_bias", "M"]
 
 
 class Skeleton:
