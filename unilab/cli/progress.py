@@ -55,8 +55,10 @@ def progress_display(cfg: "TrainCfg", stream: TextIO) -> Iterator[Callable[[Mapp
         first, seconds = first or stats, time.monotonic() - started
         iterations, max_seconds = cfg.iterations or 0, cfg.max_seconds  # the task may have set the first
         done = stats["iteration"] - first["iteration"]
-        pace = stats["env_steps"] / stats["iteration"] / stats["speed/steps_per_second"]  # which leaves out the setup
-        pace = (stats["seconds"] - first["seconds"]) / done if done else pace
+        if done:
+            pace = (stats["seconds"] - first["seconds"]) / done
+        else:  # the time so far would include the setup
+            pace = stats["env_steps"] / stats["iteration"] / stats["speed/steps_per_second"]
         left = max(0, min(pace * (iterations - stats["iteration"]), (max_seconds or math.inf) - seconds, 1e9))
         mean_return = f"{stats['episode/return']:.2f}" if "episode/return" in stats else mean_return
         line = (

@@ -46,8 +46,8 @@ def reaching(
     free = (np.ones_like(frames) if freedom is None else freedom)[:, columns]
     (low, high), given = robot.ranges()[:, columns], frames[:, columns]
     low, high, lever = np.minimum(low, given), np.maximum(high, given), robot.size / 4  # at which a tilt counts
+    picks = {"xpos": bodies, "xquat": bodies, "subtree_com": [robot.base], "cdof": model.jnt_dofadr[joints]}
     for part in [slice(x, x + _CHUNK) for x in range(0, len(frames), _CHUNK)] * _ROUNDS:
-        picks = {"xpos": bodies, "xquat": bodies, "subtree_com": [robot.base], "cdof": model.jnt_dofadr[joints]}
         now, turned, centre, axes = robot.gathered(frames[part], picks)
         turns, errors = axes[:, :, None, :3], places[part] - now
         effects = axes[:, :, None, 3:] + np.cross(turns, (now - centre)[:, None])

@@ -65,10 +65,8 @@ class Skeleton:
 
     def posed(self, frames: np.ndarray, qvel: np.ndarray | None = None) -> Iterator[dict[str, np.ndarray]]:
         """Fields of `MjData`, for some of the frames at a time. Each step of the loop overwrites the last one's."""
-        (batch, fields), stage = (
-            self._batch,
-            mujoco.mjtStage.mjSTAGE_POS if qvel is None else mujoco.mjtStage.mjSTAGE_VEL,
-        )
+        batch, fields = self._batch
+        stage = mujoco.mjtStage.mjSTAGE_POS if qvel is None else mujoco.mjtStage.mjSTAGE_VEL
         for start in range(0, len(frames), _CHUNK):
             count = len(chunk := frames[start : start + _CHUNK])
             batch.qpos[:count], batch.qvel[:count] = self.in_scene(chunk), 0 if qvel is None else qvel[start:][:count]
