@@ -1,5 +1,6 @@
 # Any legged robot performs a recorded motion: task.robot=FILE task.motion=FILE task.motion_fps=N.
 task_class: unilab.tasks.tracking:Tracking
+algo: ppo_risk
 iterations: null  # the task chooses, from the motion
 
 tuned:
@@ -22,4 +23,5 @@ tuned:
       entropy_coef: 0.009
       entropy_half_life: 2500
       ema_share: 0.1
-      estimated_terms: [stance, foot_errors, momenta, foot_height_errors, foot_contacts]
+      estimated_terms: [balance, momenta, foot_height_errors, foot_contacts]
+    ppo_risk: {gamma: 0.97, lam: 0.65, entropy_coef: 0.007}

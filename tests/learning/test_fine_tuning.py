@@ -118,6 +118,14 @@ def test_a_critic_of_other_sizes_starts_afresh(caplog):
         unilab.train(resume=old, init_from=old)
 
 
+@pytest.mark.parametrize(("first", "second"), [("ppo", "ppo_risk"), ("ppo_risk", "ppo")])
+def test_a_critic_with_other_outputs_starts_afresh(first, second, caplog):
+    caplog.set_level(logging.INFO, "unilab")
+    old = tiny_run(algo={"name": first})
+    assert_acts_alike(old, tuned(old, algo={"name": second}))
+    assert "critic: starts afresh" in caplog.text
+
+
 class Sized(Replaying):
     rnn_size: int = 3
 

@@ -205,6 +205,7 @@ def test_half_of_the_envs_drill_a_long_librarys_failures_in_training_alone():
         sim.episode_step.fill_(steps)
         ends = env.task.truncations(sim)["practice_end"]
         assert float(ends[drills].float().mean()) == pytest.approx(share, abs=0.05) and not ends[~drills].any()
+        assert env.task.metrics(sim)["success"][ends].all()
     env.task.before_evaluation(sim)
     assert not starts.is_drill().any()
 
@@ -217,6 +218,22 @@ def test_no_host_read_and_replay_equals_eager_steps(warp):
         steps = rollout(eager, 8)
     assert reads == [] and any(step.truncated.any() for step in steps)
     assert_same(rollout(replayed, 8), steps)
+
+
+@pytest.mark.slow
+def test_drills_begin_in_graphs_that_were_recorded_without_them(warp):
+    options = save_library()
+    np.save("clips/short.npy", qpos_at(np.zeros(2401)))
+    env = tracking(options, 8, graphs="on", **warp)
+    rollout(env, 1)
+    env.task.before_training(env.sim)
+    env.task.reference.starts.note(*(env.sim.tensor([x] * 8, type(x)) for x in (177 + 1060, True)))
+    env.reset()
+    env.sim.episode_step.fill_(151)
+    with host_reads() as reads:
+        step = env.step(constant(env))
+    assert reads == [] and step.truncated[[2, 3, 6, 7]].all()
+    assert env.stats()["termination/practice_end"] > 0
 
 
 @pytest.mark.slow

@@ -104,7 +104,7 @@ def test_a_fall_in_the_last_step_is_no_success():
     step = env.step(constant(env))
     assert step.info["metrics"]["success"].tolist() == step.truncated.tolist() == [True, False]
     assert step.terminated.tolist() == [False, True]
-    assert step.reward.tolist() == pytest.approx([0, -150], abs=18.9)  # the sum of the other terms' weights
+    assert step.reward.tolist() == pytest.approx([0, -150], abs=19.9)  # the sum of the other terms' weights
 
 
 def test_the_policy_sees_neither_its_place_nor_its_speed():
@@ -138,6 +138,33 @@ def test_the_critics_errors_and_stance_agree_with_plain_mujoco():
     np.testing.assert_allclose(seen["foot_errors"], (feet - wanted_feet)[:, :2].ravel(), atol=1e-4)
     np.testing.assert_allclose(seen["velocity_error"], velocity - wanted_velocity, atol=1e-4)
     assert min(np.abs(seen[name]).max() for name in ("foot_errors", "velocity_error")) > 0.02
+
+
+def test_the_critics_balance_and_foot_turns_agree_with_plain_mujoco():
+    env = tracking(clip_options(qpos_at(np.zeros(61))) | {"start_at": 0.5})
+    sim, wanted = env.sim, env.sim.qpos[0].numpy().copy()
+    state, speed = wanted.copy(), np.zeros(sim.model.nv)
+    state[7::3] += 0.2  # each leg's first joint, which is about x
+    speed[:3], axes = (0.4, -0.2, 0.1), np.zeros((3, 3))
+    mujoco.mju_quat2Mat(axes.ravel(), wanted[3:7].astype(float))
+    for name, x in (("qpos", state), ("qvel", speed)):
+        sim.write(name, sim.tensor(np.tile(x, (2, 1))), only(env, 0, 1))
+    env.backend.refresh()
+    env.task.measure(sim)
+
+    def lean(qpos):
+        (data := mujoco.MjData(sim.model)).qpos[:] = qpos
+        mujoco.mj_forward(sim.model, data)
+        feet = [data.site(f"unilab_foot{index}").xpos for index in range(4)]
+        return data.subtree_com[1] - env.task.reference.now().loads[0].numpy() @ feet
+
+    seen = {name: x[0].numpy() for name, x in env.task.observe(sim)["critic"].items()}
+    error, velocity = (lean(state) - lean(wanted)) @ axes, speed[:3] @ axes
+    assert abs(error[1]) > 0.03
+    capture = error + velocity * (env.task.height / 9.81) ** 0.5
+    np.testing.assert_allclose(seen["balance"], [*error, *capture], atol=2e-3)
+    np.testing.assert_allclose(seen["foot_turns"], [0.2, 0, 0] * 4, atol=1e-3)
+    np.testing.assert_allclose(seen["foot_velocities"], np.tile(velocity, 4), atol=1e-4)
 
 
 def test_the_averages_are_of_the_noisy_terms_that_the_policy_saw_and_restart_with_the_episode():

@@ -40,6 +40,7 @@ def inherited_settings(origin: Checkpoint, given: Settings) -> tuple[Settings, t
     wanted = merged(settings, given)
     is_the_same = _class_name(wanted.get("critic")) == _class_name(settings.get("critic"))
     is_the_same &= plain(wanted.get("critic_options"), "algo.critic_options") == settings.get("critic_options")
+    is_the_same &= _builder(type(old), "make_value") == _builder(new.cls, "make_value")
     has_critic = "critic_state_dict" in origin.learner and "critic" in new.cls.roles and is_the_same
     roles = ("actor", "critic") if has_critic else ("actor",)
     keys = [x for x in old.network_settings or settings if x in settings and x in new.cls.__dataclass_fields__]
@@ -54,9 +55,14 @@ def inherited_settings(origin: Checkpoint, given: Settings) -> tuple[Settings, t
 
 def _can_follow(old: Learner, new: type[Learner]) -> bool:
     """Whether the policy is built by a class of the same name, and may have the memory that it had."""
-    builders = [next(x.__name__ for x in cls.__mro__ if "make_policy" in vars(x)) for cls in (type(old), new)]
+    is_alike = _builder(type(old), "make_policy") == _builder(new, "make_policy")
     rnn, has_setting = getattr(old, "rnn", None), "rnn" in new.__dataclass_fields__
-    return builders[0] == builders[1] and (has_setting if rnn else not getattr(new, "rnn", None))
+    return is_alike and (has_setting if rnn else not getattr(new, "rnn", None))
+
+
+def _builder(cls: type[Learner], method: str) -> str | None:
+    """The name of the class whose method it has."""
+    return next((x.__name__ for x in cls.__mro__ if method in vars(x)), None)
 
 
 def take_weights(path: Path, roles: tuple[str, ...], driver: Driver) -> None:

@@ -12,7 +12,7 @@ from unilab.motions.flips import without_flips
 from unilab.motions.motion import Motion
 from unilab.motions.skeleton import Skeleton
 from unilab.robots.legged.sensors import soles_of
-from unilab.robots.rotations import difference, inverse, unrotate
+from unilab.robots.rotations import difference, multiply, unrotate
 
 LOOK_AHEAD, FAR_AHEAD = (0.1, 0.3), 0.6  # s
 
@@ -134,9 +134,9 @@ class Tables:
             "angular_velocity": spin,
             "own_velocity": unrotate(quat, velocity),
             "points": torch.cat([torch.tensor(tracked), feet - position[:, None] * torch.tensor([1, 1, 0])], dim=1),
-            "centre_velocity": centre_velocity,
+            "centre": torch.stack([centre - (loads[..., None] * feet).sum(dim=1), centre_velocity], dim=1),
             "loads": loads,
-            "from_feet": inverse(foot_quats),
+            "foot_quats": multiply(foot_quats, torch.tensor(model.site_quat[sites])),
             "feet_from_base": seen_from_base(feet - position[:, None]),
             "pose_now": torch.cat(now, dim=1),
             "pose_ahead": torch.cat(ahead, dim=1),

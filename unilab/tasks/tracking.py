@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unilab import ConfigError, Ghost, Playlist, Sim, Symmetry
 from unilab.robots import Actions, JointAction
-from unilab.robots.rotations import from_rotvec, inverse, multiply, rotate_by_yaw, to_rotvec, unrotate
+from unilab.robots.rotations import difference, from_rotvec, inverse, multiply, rotate_by_yaw, to_rotvec, unrotate
 from unilab.tasks import parts
 from unilab.tasks.parts import Inferred, Positive
 
@@ -46,7 +46,8 @@ SPIN_TOLERANCE = 2.0  # rad/s
 POSITION_TOLERANCE = 0.5  # standing heights: loose, since the policy has only its odometry
 JOINT_TOLERANCE = 0.15  # rad
 MOMENTUM_TOLERANCE = 0.35  # m/s of the centre of mass, likewise for a robot 1 m tall
-BALANCE_TOLERANCE = 0.13  # standing heights
+RETURN_SECONDS = 1.0  # its velocity should also take the robot back to the motion's place, in about this time
+BALANCE_TOLERANCE = 0.11  # standing heights
 FOOT_HEADING_TOLERANCE = 0.5  # rad
 
 # A limb is left to its servos if it is light, and stays off the ground.
@@ -139,7 +140,7 @@ class Tracking(parts.LeggedTask):
         self.performer, self._root, feet = self.standing_robot(sim), self.root_joint(sim), parts.Feet(sim)
         self.contacts, self._soles = feet.contacts, self.performer.sites(*feet.sites)
         self._driven, self._tracked = self.performer.joints(*self.joints), self.performer.bodies(*self.bodies)
-        self._feet = self.performer.bodies(*(sim.model.body(sim.model.site(x).bodyid[0]).name for x in feet.sites))
+        self._feet = feet
         servos = JointAction(self._driven, "raw", self.action_scale, clip=math.inf)
         self._actions, self._action_scales = Actions(servos), servos.scale
         self.num_actions, self.action_limit = len(self.joints), MAX_ACTION
@@ -149,6 +150,9 @@ class Tracking(parts.LeggedTask):
         self._offsets = sim.buffer("offsets", (len(self.bodies) + len(self.feet), 3))  # of the bodies, then the feet
         self._body_error, self._has_failed = sim.buffer("body_error"), sim.buffer("has_failed", dtype=torch.bool)
         self._turn = sim.buffer("turn", 4)  # from the reference's orientation to the base's, in the world
+        if self.adapt:  # errors, in the world: of the centre of mass, and as rotation vectors of the soles
+            self._lean, self._momentum = sim.buffer("centre_errors", (2, 3)).unbind(dim=1)
+            self._foot_turns = sim.buffer("foot_turns", (len(self.feet), 3))
         sensed = self._sense(sim, self.reference.now())
         self._noise = parts.Noise(sim, sensed, NOISE, self.noise, {x: self.sensor_bias * y for x, y in BIAS.items()})
         self._drawn = sim.buffer("noise", self._noise.size)  # kept, so that the averages get what the policy gets
@@ -185,6 +189,12 @@ class Tracking(parts.LeggedTask):
         is_turned = _heading(self._turn) > MAX_HEADING_ERROR
         is_off = self._offsets[..., 2].abs().amax(dim=1) > MAX_HEIGHT_ERROR * self.height
         self._has_failed.copy_(is_tilted | is_turned | is_off | (self._body_error > MAX_BODY_ERROR * self.height))
+        if self.adapt:
+            support = (now.loads[..., None] * points[:, len(self.bodies) :]).sum(dim=1)
+            lean, velocity = rotate_by_yaw(self._turn[:, None], now.centre).unbind(dim=1)
+            self._lean.copy_(sim.subtree_com[:, self._base_id] - support - lean)
+            self._momentum.copy_(sim.sensor("unilab_centre_velocity") - velocity)
+            self._foot_turns.copy_(difference(self._soles.quat, now.foot_quats))
 
     def terminations(self, sim: Sim) -> dict[str, Tensor]:
         return {"fell": self._has_failed}
@@ -208,31 +218,33 @@ class Tracking(parts.LeggedTask):
             "joints": (self._driven.position - now.joints).abs().mean(dim=1) / JOINT_TOLERANCE,
         }
         return {name: (-error).exp() for name, error in errors.items()} | {
-            **(self._balance_rewards(sim, now, feet) if self.adapt else {}),
+            **(self._balance_rewards(now, feet) if self.adapt else {}),
             "action_rate": -(sim.action - sim.last_action).square().mean(dim=1),
             "fall": -self._has_failed.float(),
         }
 
-    def _balance_rewards(self, sim: Sim, now: parts.Row, feet: Tensor) -> dict[str, Tensor]:
-        """Each pays up to 2, at once, for what would only show a step later, in a fall or a missed turn."""
-        height, velocity = self.height, self._centre_velocity_error(sim, now)
-        # The error of the capture point, as seen from the feet that bear the weight.
-        capture = math.sqrt(height / GRAVITY) * velocity - (now.loads[..., None] * feet).sum(dim=1)
-        headings = _heading(multiply(self._feet.quat, now.from_feet))
-        terms = {
-            "momentum": (velocity.norm(dim=1) / (-MOMENTUM_TOLERANCE * math.sqrt(height))).exp(),
-            "balance": (capture[:, :2].norm(dim=1) / (-BALANCE_TOLERANCE * height)).exp(),
-            "foot_headings": (headings / -FOOT_HEADING_TOLERANCE).exp().mean(dim=1),
-            "foot_lifts": 1 - feet[..., 2].abs().amax(dim=1) / (MAX_HEIGHT_ERROR * height),  # it has a slope in a kick
+    def _balance_rewards(self, now: parts.Row, feet: Tensor) -> dict[str, Tensor]:
+        """Each pays at once for what would only show a step later, in a fall or a missed turn."""
+        height, drift = self.height, (self.performer.base.position - now.base_position) * self._level
+        momentum = (
+            self._momentum + drift.clamp(-POSITION_TOLERANCE * height, POSITION_TOLERANCE * height) / RETURN_SECONDS
+        )
+        return {
+            "momentum": 2 * (momentum.norm(dim=1) / (-MOMENTUM_TOLERANCE * math.sqrt(height))).exp(),
+            "balance": 3 * (self._capture_error()[:, :2].norm(dim=1) / (-BALANCE_TOLERANCE * height)).exp(),
+            "foot_headings": 2 * (self._foot_turns[..., 2].abs() / -FOOT_HEADING_TOLERANCE).exp().mean(dim=1),
+            "foot_slip": -2 * (self.contacts.touching * self._feet.velocity[..., :2].norm(dim=2)).sum(dim=1),
+            # It is linear, so that it still has a slope in a kick.
+            "foot_lifts": 2 - feet[..., 2].abs().amax(dim=1) / (MAX_HEIGHT_ERROR * height / 2),
         }
-        return {name: 2 * x for name, x in terms.items()}
 
-    def _centre_velocity_error(self, sim: Sim, now: parts.Row) -> Tensor:
-        return sim.sensor("unilab_centre_velocity") - rotate_by_yaw(self._turn, now.centre_velocity)
+    def _capture_error(self) -> Tensor:
+        """Of the point that the robot would have to step on to stop, from the feet that bear its weight."""
+        return self._lean + math.sqrt(self.height / GRAVITY) * self._momentum
 
     def metrics(self, sim: Sim) -> dict[str, Tensor]:
         return {
-            "success": self.reference.is_at_end() & ~self._has_failed,
+            "success": (self.reference.is_at_end() | self.reference.starts.is_drill_over()) & ~self._has_failed,
             "body_error": self._body_error,
             "drift": (self.performer.base.position - self.reference.now().base_position)[:, :2].norm(dim=1),
             "heading_error": _heading(self._turn),
@@ -274,8 +286,11 @@ class Tracking(parts.LeggedTask):
             "foot_contacts": self.contacts.touching,
         }
         if self.adapt:
-            momenta = self._centre_velocity_error(sim, now), sim.sensor("unilab_angular_momentum")
-            privileged["momenta"] = unrotate(quat[:, None], torch.stack(momenta, dim=1)).flatten(1)
+            centre = [self._lean, self._capture_error(), self._momentum, sim.sensor("unilab_angular_momentum")]
+            vectors = torch.cat([torch.stack(centre, dim=1), self._foot_turns, self._feet.velocity], dim=1)
+            own = rotate_by_yaw(inverse(quat)[:, None], vectors).flatten(1).split([6, 6, *[3 * len(self.feet)] * 2], 1)
+            privileged |= dict(zip(("balance", "momenta", "foot_turns", "foot_velocities"), own, strict=True))
+            privileged["earlier_action"] = sim.last_action.clamp(-MAX_ACTION, MAX_ACTION)  # it may still be on its way
         return {"policy": self._noise.add(sensed, self._drawn) | averages, "critic": sensed | privileged}
 
     def _sense(self, sim: Sim, now: parts.Row) -> dict[str, Tensor]:
@@ -317,7 +332,8 @@ class Tracking(parts.LeggedTask):
         carrying, is_heavy = self.carrying_joints(sim, (*self.feet, *low)), self.heavy_bodies(sim)[model.jnt_bodyid]
         idle = [i for i, name in enumerate(self.joints) if name not in carrying and not is_heavy[model.joint(name).id]]
         terms = ("action", "last_action", "joint_errors", "joint_velocities", "reference", "reference_ahead")
-        claimed = dict.fromkeys((*terms, "feedforward", "average_joint_errors", "average_last_action"), idle)
+        more = "feedforward", "earlier_action", "average_joint_errors", "average_last_action"
+        claimed = dict.fromkeys((*terms, *more), idle)
         served = "bodies", "joints", "momentum", "balance", "fall"
         return parts.verified_idle_columns(self, sim, claimed, self.joints, served=served)
 

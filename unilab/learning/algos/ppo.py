@@ -98,17 +98,27 @@ class Ppo(GaussianLearner):
             reward = torch.where(step.truncated[:, None], reward + self.gamma * cut_off, reward)
         self.rollout.write("scaled_reward", reward)
 
-    def after_rollout(self) -> None:
-        """Generalised advantage estimation."""
+    def advantages(self) -> Tensor:
+        """Generalised advantage estimation. It also writes the record "return", which the critic learns."""
         rollout = self.rollout
         values, continues = rollout["value"], rollout["continues"][..., None]
         last_value = rollout.outputs(self.value, rollout.latest_obs, remember=False)
         next_values = torch.cat([values[1:], last_value[None]])
-        advantages = rollout["scaled_reward"] + self.gamma * continues * next_values - values
-        for t in reversed(range(rollout.steps - 1)):
-            advantages[t] += self.gamma * self.lam * continues[t] * advantages[t + 1]
+        errors = rollout["scaled_reward"] + self.gamma * continues * next_values - values
+        advantages = self.discounted(errors, self.gamma * self.lam)
         rollout["return"] = advantages + values
-        if continues.numel() > 1:
+        return advantages
+
+    def discounted(self, errors: Tensor, factor: float) -> Tensor:
+        """For (steps, num_envs, columns): each error plus the later ones of its episode, which fade by `factor`."""
+        sums, factors = errors.clone(), factor * self.rollout["continues"][..., None]
+        for t in reversed(range(self.rollout.steps - 1)):
+            sums[t] += factors[t] * sums[t + 1]
+        return sums
+
+    def after_rollout(self) -> None:
+        rollout, advantages = self.rollout, self.advantages()
+        if rollout["continues"].numel() > 1:
             advantages = (advantages - advantages.mean(dim=(0, 1))) / (advantages.std(dim=(0, 1)) + 1e-8)
         rollout["advantage"] = advantages
         rollout["log_prob"] = self.by_agent(self.policy.log_prob(rollout["mean"], rollout["action"]))
@@ -120,16 +130,18 @@ class Ppo(GaussianLearner):
         mean, advantage = batch.outputs(self.policy), batch["advantage"]
         ratio = (self.by_agent(self.policy.log_prob(mean, batch["action"])) - batch["log_prob"]).exp()
         gain = torch.minimum(ratio * advantage, ratio.clamp(1 - self.clip, 1 + self.clip) * advantage)
-        # The value loss has no clip: that would be in units of return, and so depend on the reward's scale.
-        value_error = (batch.outputs(self.value) - batch["return"]).square()
         fading = 0.5 ** (self.iteration / self.entropy_half_life) if self.entropy_half_life else 1
         with torch.no_grad():
             self.descent.note_kl(batch.mean(self.policy.kl_from(batch["mean"], self.rollout["std"][0, 0], mean)))
         return {
-            "value": (self.value_coef, value_error.sum(dim=1)),
+            **self.critic_losses(batch),
             "surrogate": -gain.sum(dim=1),
             "entropy": (self.entropy_coef * fading, -self.policy.entropy()),
         }
+
+    def critic_losses(self, batch: Minibatch) -> Losses:
+        """With no clip: that would be in units of return, and so depend on the reward's scale."""
+        return {"value": (self.value_coef, (batch.outputs(self.value) - batch["return"]).square().sum(dim=1))}
 
     def by_agent(self, columns: Tensor) -> Tensor:
         """Sums (..., num_actions) to (..., agents)."""

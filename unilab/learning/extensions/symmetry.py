@@ -45,7 +45,8 @@ class Symmetric(unilab.Extension):
         columns: dict[Tensor, Columns] = {}
         for network in self.networks:
             inputs = _in_a_row([groups[group] for group in network.groups])
-            columns |= dict(_layer_ties(network, inputs, actions if network is learner.policy else _pairs(1)))
+            values = _in_a_row([_pairs(1)] * network.layers[-1].out_features)  # each is its own mirror image
+            columns |= dict(_layer_ties(network, inputs, actions if network is learner.policy else values))
         if isinstance(learner.policy, GaussianPolicy):
             columns[learner.policy.log_std] = actions[0], np.abs(actions[1])
         self._tie({weight: Ties(own, learner.device) for weight, own in columns.items()})

@@ -52,9 +52,9 @@ class GaussianLearner(WithNetworks):
         parts = self._parts(layout, "actor", layout.num_actions)
         return GaussianPolicy(*parts, self.normalize_observations, layout.num_actions, self.init_std)
 
-    def make_value(self) -> Network:
-        """For a learner with the settings `critic`, `critic_options` and `critic_groups`."""
-        parts = self._parts(self.env.layout, "critic", len(self.env.layout.agents) or 1)
+    def make_value(self, outputs: int = 1) -> Network:
+        """For a learner with the settings `critic`, `critic_options` and `critic_groups`. Agents get an output each."""
+        parts = self._parts(self.env.layout, "critic", len(self.env.layout.agents) or outputs)
         return Network(*parts, self.normalize_observations).to(self.env.device)
 
     def _parts(self, layout: Layout, role: str, outputs: int) -> tuple[nn.Module, Shapes]:

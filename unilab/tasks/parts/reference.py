@@ -97,12 +97,12 @@ class Row:
     feet_from_base: Tensor
     points: Tensor
     """The positions of the tracked bodies and then of the feet, less the base's x and y."""
-    centre_velocity: Tensor
-    """Of the centre of mass, in the world."""
+    centre: Tensor
+    """(2, 3), in the world: the centre of mass from the feet that bear the weight, and its velocity."""
     loads: Tensor
     """Each foot's share of the weight."""
-    from_feet: Tensor
-    """The inverse of the orientation of each sole's body."""
+    foot_quats: Tensor
+    """Of the soles."""
     pose_now: Tensor
     """For a policy, as are the next two. None depends on the place or the heading."""
     pose_ahead: Tensor
@@ -154,7 +154,7 @@ class Reference:
         key = hashlib.sha256(model_bytes(sim.model)).digest(), recipe, sim.dt, sim.device, self.is_mirrored
         if (tables := _shared.get(key)) is None:
             count = self._count * (1 + self.is_mirrored)
-            width = 2 * sim.model.nq + 4 * len(task.joints) + 6 * len(bodies) + 26 * len(task.feet) + 53
+            width = 2 * sim.model.nq + 4 * len(task.joints) + 6 * len(bodies) + 26 * len(task.feet) + 56
             require_memory(count, 4 * width, sim.device, setting="task.motion's frames")
             tables = _shared[key] = Tables(robot, recipe, library.values(), image, sim.device)
         self._tables, self.foot_travel = tables, tables.foot_travel / (1 + self.is_mirrored)
