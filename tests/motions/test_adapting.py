@@ -5,6 +5,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 import pytest
+import torch
 
 from legged_support import biped
 from motion_support import clip_options, qpos_at, real_clip, tracking
@@ -124,9 +125,31 @@ def test_the_balance_rewards_agree_with_closed_forms():
     rewards = env.task.rewards(env.sim)
     expected = {
         "momentum": [1, np.exp(-0.5 / (0.35 * height**0.5)), 1],
-        "balance": [1, np.exp(-0.5 * (height / 9.81) ** 0.5 / (0.13 * height)), 1],
+        "balance": [1.5, 1.5 * np.exp(-0.5 * (height / 9.81) ** 0.5 / (0.11 * height)), 1.5],
         "foot_headings": [1, 1, np.exp(-0.4 / 0.5)],
         "foot_lifts": [1, 1, 1],
     }
     for name, values in expected.items():
         assert (rewards[name] / 2).tolist() == pytest.approx(values, abs=2e-3), name
+
+
+def test_a_robot_that_has_drifted_earns_most_on_its_way_back():
+    env = tracking(clip_options(qpos_at(np.zeros(121))) | {"start_at": 0}, 3)
+    qpos, qvel = qpos_at([0, 0, 0]), np.zeros((3, 18))
+    qpos[:, 0] += 0.1
+    qvel[:, 0] = -0.1, 0, 0.1
+    for name, values in {"qpos": qpos, "qvel": qvel}.items():
+        env.sim.write(name, env.sim.tensor(values), env.sim.tensor([1, 1, 1]) > 0)
+    env.task.measure(env.sim)
+    expected = 2 * np.exp(-np.array([0, 0.1, 0.2]) / (0.35 * env.task.height**0.5))
+    np.testing.assert_allclose(env.task.rewards(env.sim)["momentum"], expected, atol=2e-3)
+
+
+def test_feet_pay_for_moving_only_while_they_touch():
+    env = tracking(clip_options(qpos_at(np.zeros(121))) | {"start_at": 0}, 2)
+    for _ in range(10):
+        env.step(torch.zeros(2, env.num_actions))
+    env.sim.write("qpos", env.sim.qpos + 0.05 * torch.eye(19)[2], torch.tensor([False, True]))
+    env.step(torch.zeros(2, env.num_actions))
+    env.sim.write("qvel", torch.tensor([0.3, -0.4] + [0.0] * 16).expand(2, -1), torch.tensor([True, True]))
+    assert env.task.rewards(env.sim)["foot_slip"].tolist() == pytest.approx([-2 * 4 * 0.5, 0], abs=1e-3)

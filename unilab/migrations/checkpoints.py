@@ -74,7 +74,7 @@ def _from_version_2(checkpoint: dict[str, Any]) -> dict[str, Any]:
         if config["task"].keys() & {"command_seconds", "motion_fps"}:
             former["sensor_bias"] = 0.0
         if "motion_fps" in config["task"]:
-            former |= {"odometry": False, "lead": None, "adapt": False, "mirror": False}
+            former |= {"odometry": False, "lead": None, "adapt": False, "drills": False, "mirror": False}
         if config["task"].keys() >= {"command_seconds", "gait_seconds"}:
             former |= {"can_stand": False, "speed_tolerance": 0.4, "foot_gap": 0.0}
             former["scan_grid"] = {"ahead": None, "left": None, "sees_movers": False}

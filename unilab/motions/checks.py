@@ -112,7 +112,8 @@ def _require_quat_order(recording: Recording, frames: np.ndarray, robot: Skeleto
     )
     if is_tipped or own_up.mean() < -0.5:
         raise ConfigError(f"{problem}. {advice}")
-    if other_up > own_up.mean() - 0.1 and (slides := _slides_more(frames, swapped, recording.fps, robot)):
+    could_be = other_up > own_up.mean() - 0.1
+    if could_be and (slides := _slides_more(_least_movement(frames, robot), swapped, recording.fps, robot)):
         raise ConfigError(
             f"In {recording.path}, the feet slide at {slides[0]:.2f} m/s with the quaternion in the order "
             f"{', '.join(order)}, and at {slides[1]:.2f} m/s with {', '.join(other)}. {advice}"
@@ -153,8 +154,9 @@ def _require_feet_to_hold(recording: Recording, frames: np.ndarray, robot: Skele
         for name, order in (isaacs_orders(robot) | sides_swapped(robot)).items():
             advice = "Put the joints in the model's order, or name them in a header or in joint_names"
             readings.append(([*range(7), *7 + order], f"the joints taken to be in {name}", advice))
+    own = _least_movement(frames, robot)
     for columns, reading, advice in readings:
-        if slides := _slides_more(frames, frames[:, columns], recording.fps, robot):
+        if slides := _slides_more(own, frames[:, columns], recording.fps, robot):
             raise ConfigError(
                 f"In {recording.path}, the feet slide at {slides[0]:.2f} m/s, and at {slides[1]:.2f} m/s with "
                 f"{reading}. {advice}."
@@ -182,18 +184,14 @@ def _up(frames: np.ndarray, robot: Skeleton) -> np.ndarray:
     return np.asarray(robot.up + 2 * np.cross(axis, np.cross(axis, robot.up) + w * robot.up))
 
 
-def _slides_more(frames: np.ndarray, other: np.ndarray, fps: float, robot: Skeleton) -> tuple[float, float] | None:
-    """The speeds at which the feet slide in two readings of a file, if they slide much more in the first."""
-    own, others = (fps * _least_movement(x, robot) for x in (frames, other))
+def _slides_more(movement: float, other: np.ndarray, fps: float, robot: Skeleton) -> tuple[float, float] | None:
+    """The speeds at which the feet slide, by that `_least_movement` and in another reading, if that is much slower."""
+    own, others = fps * movement, fps * _least_movement(other, robot)
     return (own, others) if own > 2 * others + 0.02 * robot.size else None
 
 
 def _least_movement(frames: np.ndarray, robot: Skeleton) -> float:
     """From one frame to the next, on average, of whichever of the robot's geoms is slowest at the time."""
-    own, distances = np.isin(robot.model.geom_bodyid, robot.bodies), []
-    for index in range(0, len(frames) - 1, len(frames) // 200 + 1):
-        robot.pose(frames[index])
-        before = robot.data.geom_xpos[own]
-        robot.pose(frames[index + 1])
-        distances.append(np.linalg.norm(robot.data.geom_xpos[own] - before, axis=1).min())
-    return float(np.mean(distances))
+    own, firsts = np.isin(robot.model.geom_bodyid, robot.bodies), np.arange(0, len(frames) - 1, len(frames) // 200 + 1)
+    (before,), (after,) = (robot.gathered(frames[x], {"geom_xpos": own}) for x in (firsts, firsts + 1))
+    return float(np.linalg.norm(after - before, axis=2).min(axis=1).mean())

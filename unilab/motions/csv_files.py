@@ -5,6 +5,7 @@ import itertools
 import re
 from array import array
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -64,10 +65,10 @@ def _read_rows(path: Path, separator: str) -> tuple[list[list[str]], np.ndarray,
     numbers, lines, header, width = array("d"), list[int](), list[list[str]](), 0
     with path.open(encoding="utf-8-sig") as file:
         for cells in (reader := csv.reader(file, delimiter=separator, skipinitialspace=True)):
-            cells = [cell.strip() for cell in cells]
+            cells = list(map(str.strip, cells))
             while cells and not cells[-1]:
                 cells.pop()
-            values = [_number(cell) for cell in cells]
+            values = _numbers(cells)
             is_comment = not cells or bool(_COMMENT.match(cells[0]))
             if not lines and cells and (is_comment or _is_heading(values)):
                 header += [cells[cells[0] == "#" :]] * (len(header) < _MAX_HEADER_ROWS)
@@ -80,7 +81,7 @@ def _read_rows(path: Path, separator: str) -> tuple[list[list[str]], np.ndarray,
                     column = values.index(None)
                     problem = f"column {column + 1} has {cells[column][:40]!r}, which is not a number"
                     raise ConfigError(f"{where}: {problem}. Fix or remove that row.")
-                numbers.extend(x for x in values if x is not None)
+                numbers.fromlist(cast(list[float], values))
                 lines.append(reader.line_num)
                 if len(lines) > MAX_SECONDS * MAX_FPS + 1:
                     raise ConfigError(f"{path} is longer than the limit of {MAX_SECONDS} s. Cut it into parts.")
@@ -92,6 +93,13 @@ def _is_heading(values: list[float | None]) -> bool:
     counting = list(range(len(values)))  # pandas numbers the columns of a bare array
     is_pair = values[0] is None and len(values) < 7
     return is_pair or values.count(None) > len(values) / 2 or values in (counting, [None, *counting[:-1]])
+
+
+def _numbers(cells: list[str]) -> list[float | None]:
+    try:
+        return list(map(float, cells))  # as most rows are, and several times faster
+    except ValueError:
+        return [_number(cell) for cell in cells]
 
 
 def _number(cell: str) -> float | None:

@@ -45,7 +45,7 @@ class StartSampler:
     def drill(self) -> None:
         """From the end of easing in until `play`, half of the envs have only short episodes, before failures.
 
-        Most of a library is soon learned, and a whole episode would spend few of its steps on the rest.
+        Most of a long motion is soon learned, and a whole episode would spend few of its steps on the rest.
         """
         self._drills.copy_((torch.arange(len(self._drills), device=self._sim.device) % 4 > 1) & (self._fixed < 0))
 

@@ -55,6 +55,7 @@ LOW_LIMB = 0.2  # standing heights, below which it may have to carry weight
 
 # On two legs, a motion takes the longer to learn, the further its feet move.
 ITERATIONS, BIPED_ITERATIONS, MAX_ITERATIONS = 600, 650, 1600
+DRILLED_MOTION = 20  # s. In a shorter one, whole episodes come to the hard passages often enough
 LONG_MOTION = 40  # s, beyond which the iterations grow with the square root of the time
 STRIDE, ITERATIONS_PER_STRIDE = 1 / 3, 200  # a stride, in standing heights
 EASE_IN = 0.3  # of the iterations for one clip
@@ -92,6 +93,8 @@ class Tracking(parts.LeggedTask):
     """What `unilab check` holds the motion to: by default the motors' top speeds, or else 30 rad/s."""
     adapt: bool = True
     """Follow a version of the motion that the robot can balance in, and reward that. Errors are from the motion."""
+    drills: bool = True
+    """With over 20 s of motion, half of the envs train on the passages that fail, in short episodes."""
     odometry: bool = True
     """The policy also sees its feet, its movement as its legs show it, and the next steps and targets."""
     lead: Annotated[float, Field(ge=0, le=1)] | None = 0.02
@@ -165,7 +168,7 @@ class Tracking(parts.LeggedTask):
         for_one_clip, seconds = ITERATIONS if len(self.feet) > 2 else on_two_legs, sum(self.reference.seconds.values())
         self.training_iterations = round(for_one_clip * math.sqrt(max(1, seconds / LONG_MOTION)))
         self.ease_in_iterations = round(EASE_IN * for_one_clip)
-        self._has_drills = len(self.reference.seconds) > 1 and seconds > LONG_MOTION
+        self._has_drills = self.drills and seconds > DRILLED_MOTION
 
     def frame(self, sim: Sim) -> Tensor:
         """int64 (num_envs,): how far each env is into its clip, in control steps."""
