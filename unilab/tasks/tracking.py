@@ -140,10 +140,9 @@ class Tracking(parts.LeggedTask):
 
     def setup(self, sim: Sim) -> None:
         self.reference = parts.Reference(sim, self, self.bodies, self.start_at, self.mirror, self.lead, self.adapt)
-        self.performer, self._root, feet = self.standing_robot(sim), self.root_joint(sim), parts.Feet(sim)
-        self.contacts, self._soles = feet.contacts, self.performer.sites(*feet.sites)
+        self.performer, self._root, self._feet = self.standing_robot(sim), self.root_joint(sim), parts.Feet(sim)
+        self.contacts, self._soles = self._feet.contacts, self.performer.sites(*self._feet.sites)
         self._driven, self._tracked = self.performer.joints(*self.joints), self.performer.bodies(*self.bodies)
-        self._feet = feet
         servos = JointAction(self._driven, "raw", self.action_scale, clip=math.inf)
         self._actions, self._action_scales = Actions(servos), servos.scale
         self.num_actions, self.action_limit = len(self.joints), MAX_ACTION
@@ -288,13 +287,18 @@ class Tracking(parts.LeggedTask):
             "foot_height_errors": now.points[:, len(self.bodies) :, 2] - soles[..., 2],
             "foot_contacts": self.contacts.touching,
         }
-        if self.adapt:
-            centre = [self._lean, self._capture_error(), self._momentum, sim.sensor("unilab_angular_momentum")]
-            vectors = torch.cat([torch.stack(centre, dim=1), self._foot_turns, self._feet.velocity], dim=1)
-            own = rotate_by_yaw(inverse(quat)[:, None], vectors).flatten(1).split([6, 6, *[3 * len(self.feet)] * 2], 1)
-            privileged |= dict(zip(("balance", "momenta", "foot_turns", "foot_velocities"), own, strict=True))
-            privileged["earlier_action"] = sim.last_action.clamp(-MAX_ACTION, MAX_ACTION)  # it may still be on its way
+        privileged |= self._balance_terms(sim, quat) if self.adapt else {}
         return {"policy": self._noise.add(sensed, self._drawn) | averages, "critic": sensed | privileged}
+
+    def _balance_terms(self, sim: Sim, quat: Tensor) -> dict[str, Tensor]:
+        """What the critic needs to see a fall coming, with the base's heading taken out."""
+        centre = torch.stack(
+            [self._lean, self._capture_error(), self._momentum, sim.sensor("unilab_angular_momentum")], 1
+        )
+        level = rotate_by_yaw(inverse(quat)[:, None], torch.cat([centre, self._foot_turns, self._feet.velocity], dim=1))
+        sizes = {"balance": 2, "momenta": 2, "foot_turns": len(self.feet), "foot_velocities": len(self.feet)}
+        terms = {name: x.flatten(1) for name, x in zip(sizes, level.split(list(sizes.values()), dim=1), strict=True)}
+        return terms | {"earlier_action": sim.last_action.clamp(-MAX_ACTION, MAX_ACTION)}  # it may still be on its way
 
     def _sense(self, sim: Sim, now: parts.Row) -> dict[str, Tensor]:
         """What a real robot has."""
