@@ -28,11 +28,15 @@ if __name__ == "__main__":
     parser.add_argument("--run-dir")
     args = parser.parse_args()
 
+    def show(progress):
+        if progress.iteration % 50 == 0:
+            print(f"iteration {progress.iteration}/{args.iterations}", flush=True)
+
     # Symmetry is off, since a style need not be the same on both sides.
     algo = {"extensions": [Amp(motion=args.clips, motion_fps=args.fps)], "symmetry": False}
     try:
         run = unilab.train(
-            FreeStyle, {"robot": args.robot}, algo=algo, iterations=args.iterations, run_dir=args.run_dir
+            FreeStyle, {"robot": args.robot}, algo=algo, iterations=args.iterations, run_dir=args.run_dir, callback=show
         )
     except unilab.UnilabError as error:
         raise SystemExit(error) from None

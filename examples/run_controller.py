@@ -148,16 +148,21 @@ def main():
             if len(given.get(name, ())) != len(values) or not values:
                 parser.error(f"the inputs and their sizes are { {key: len(x) for key, x in given.items()} }")
             given[name] = np.array(values, float)
-        if ("reference" in given) != bool(args.motion):
-            parser.error("--motion is for a controller with the input `reference`, which needs it")
+        if "reference" in given and not args.motion:
+            parser.error("this controller needs --motion, with a file from `unilab export RUN format=reference`")
+        if args.motion and "reference" not in given:
+            parser.error("this controller takes no --motion. Export it with two or more clips in task.motion")
+        if not scene.is_file():
+            parser.error(f"{scene} does not exist. Name a scene after the controller, such as the run's model.mjz")
         motion, seconds = (), args.seconds or 10
         if args.motion:
-            if not args.motion[0].endswith(".npz"):
+            if not args.motion[0].endswith(".npz") or not (clips := np.load(args.motion[0])).zip.comment:
                 parser.error("--motion takes the .npz from `unilab export RUN format=reference task.motion=CLIP`")
-            clips = np.load(args.motion[0])
             if other := [key for key, x in json.loads(clips.zip.comment).items() if meta["task_settings"][key] != x]:
                 parser.error(f"--motion was exported with other {other}. Export it from the controller's own run")
-            motion = clips[[*args.motion, *clips.files][1]]
+            if (clip := [*args.motion, *clips.files][1]) not in clips.files:
+                parser.error(f"{args.motion[0]} has the clips {clips.files}, and no {clip!r}")
+            motion = clips[clip]
             seconds = min(args.seconds or np.inf, len(motion) * meta["control_period"])
             meta["default_pose"], meta["start"]["quat"] = first_pose(motion[0], meta)
         robot = SimulatedRobot(scene, meta, not args.get_up)

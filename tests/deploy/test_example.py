@@ -47,3 +47,6 @@ def test_it_takes_a_motion_only_from_a_run_with_the_same_gains():
     unilab.export(run, "other.npz", format="reference", task_options=clip | {"kp": 77})
     assert "Ran for 0.1 s" in python(SCRIPT, path, "--motion", "own.npz", "--seconds", "0.1").stdout
     assert "exported with other ['kp']" in start(SCRIPT, path, "--motion", "other.npz").communicate()[1]
+    assert "has the clips [" in start(SCRIPT, path, "--motion", "own.npz", "nope").communicate()[1]
+    np.savez("raw.npz", qpos=np.zeros((9, 19)))
+    assert "format=reference" in start(SCRIPT, path, "--motion", "raw.npz").communicate()[1]

@@ -25,7 +25,10 @@ class RiskPpo(Ppo):
         return super().make_value(outputs)
 
     def record(self, step: Step) -> None:
-        """A failure is followed by the average value: the critic never learns its own, which could grow unchecked."""
+        """The critic never learns a failed state's value, which could grow unchecked.
+
+        The mean over the envs takes its place, in which those that failed count as zero.
+        """
         value, logit = self.rollout.outputs(self.value, step.next_obs, remember=False).unbind(dim=1)
         value = torch.where(step.terminated, (value * ~step.terminated).mean(), value)
         risk = torch.where(step.terminated, 1.0, self.risk_gamma * logit.sigmoid())

@@ -60,6 +60,10 @@ def add_motion(
         is_lenient = is_inherited("motion_fps") or bool(run and isinstance(fps, dict))  # it is merged with the run's
         stored = StoredMotions.add(spec, library := read_library(paths, fps, quat_order, robot, dt, is_lenient), source)
         _describe(library)
+        if fps and is_inherited("motion_fps"):
+            log.info(
+                "A file that states no frame rate has the run's, task.motion_fps=%s. Set that if it is wrong.", fps
+            )
     elif fps or quat_order:
         setting = f"task.motion_fps={fps}" if fps else "task.motion_quat_order"
         raise ConfigError(f"{setting} is for a file. Name it with task.motion=FILE.")
