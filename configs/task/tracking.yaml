@@ -24,4 +24,4 @@ tuned:
       entropy_half_life: 2500
       ema_share: 0.1
       estimated_terms: [balance, momenta, foot_height_errors, foot_contacts]
-    ppo_risk: {gamma: 0.97, lam: 0.65, entropy_coef: 0.007}
+    ppo_risk: {gamma: 0.97, lam: 0.65, entropy_coef: 0.018, entropy_half_life: 1200}
