@@ -107,7 +107,7 @@ def test_list_names_what_there_is(capsys):
     result = cli(capsys, "list")
     assert {"cartpole", "velocity", "go1"} <= set(result["tasks"])
     assert result["backends"][:3] == ["mjwarp", "mujoco", "cpu"]
-    assert result["algos"] == ["distill", "ippo", "isac", "mappo", "ppo", "ppo_recurrent", "sac"]
+    assert result["algos"] == ["distill", "ippo", "isac", "mappo", "ppo", "ppo_recurrent", "ppo_risk", "sac"]
 
 
 def test_list_keeps_names_apart_from_their_summaries(capsys):
